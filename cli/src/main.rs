@@ -1,0 +1,3 @@
+//! The `mlx5-umr` command.
+
+fn main() {}

@@ -1,0 +1,79 @@
+//! Byte layouts that the NIC reads and writes. No policy.
+//!
+//! Every segment is a `zerocopy` struct of big-endian fields with no padding and no alignment,
+//! so it is written with `as_bytes` and read with `ref_from_bytes`, and any bytes are a valid
+//! value. Nothing here panics.
+
+/// Fails the build unless a struct has this size and these field offsets.
+macro_rules! assert_layout {
+    ($type:ty, $size:expr $(, $field:ident: $offset:expr)* $(,)?) => {
+        const _: () = {
+            assert!(size_of::<$type>() == $size);
+            $(assert!(core::mem::offset_of!($type, $field) == $offset);)*
+        };
+    };
+}
+
+/// An enum over a wire byte that keeps values it does not know.
+macro_rules! wire_enum {
+    ($(#[$doc:meta])* $name:ident { $($(#[$vdoc:meta])* $variant:ident = $value:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum $name {
+            $($(#[$vdoc])* $variant,)*
+            /// A value with no name here.
+            Unknown(u8),
+        }
+
+        impl From<u8> for $name {
+            #[inline]
+            fn from(value: u8) -> Self {
+                match value {
+                    $($value => Self::$variant,)*
+                    other => Self::Unknown(other),
+                }
+            }
+        }
+
+        impl From<$name> for u8 {
+            #[inline]
+            fn from(value: $name) -> u8 {
+                match value {
+                    $($name::$variant => $value,)*
+                    $name::Unknown(other) => other,
+                }
+            }
+        }
+    };
+}
+
+mod caps;
+mod cqe;
+mod entry;
+mod key;
+mod mkc;
+mod wqe;
+
+pub use caps::Capabilities;
+pub use cqe::{Completion, Cqe, CqeOpcode, Fault, Syndrome};
+pub use entry::{Klm, Ksm, Mtt, RepeatEntry, RepeatHeader};
+pub use key::{Access, Key, KeySpec, Mode};
+pub use mkc::MkeyContext;
+pub use wqe::{
+    Block, CtrlSegment, DataSegment, Fence, Mask, Opcode, RemoteSegment, UmrFlags, UmrHeader,
+    UmrSegment,
+};
+
+/// Bytes in an octoword, the unit of WQE sizes (DS) and of table sizes and offsets.
+pub const OCTOWORD_BYTES: usize = 16;
+/// Bytes in a [`Block`]: a WQE basic block, and the unit in which tables are copied
+/// (`MLX5_UMR_MTT_ALIGNMENT`).
+pub const BLOCK_BYTES: usize = 64;
+/// Octowords in a [`Block`].
+pub const BLOCK_OCTOWORDS: usize = BLOCK_BYTES / OCTOWORD_BYTES;
+/// Alignment in bytes of a table that a UMR points to.
+pub const TABLE_ALIGN: usize = 2048;
+/// The most table blocks that one UMR carries: its count of octowords has 16 bits.
+pub const MAX_TABLE_BLOCKS: usize = u16::MAX as usize / BLOCK_OCTOWORDS;
+/// The most whole blocks in a WQE: its count of octowords has 6 bits.
+pub const MAX_WQE_BLOCKS: usize = 63 / BLOCK_OCTOWORDS;
