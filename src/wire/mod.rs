@@ -48,6 +48,7 @@ macro_rules! wire_enum {
 }
 
 mod caps;
+pub mod command;
 mod cqe;
 mod entry;
 mod key;
