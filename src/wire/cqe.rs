@@ -1,7 +1,5 @@
 //! Completions.
 
-use core::fmt;
-
 use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
@@ -158,11 +156,5 @@ impl Completion {
             op_own: u8::from(self.opcode) << 4 | u8::from(owner),
             ..Cqe::default()
         }
-    }
-}
-
-impl fmt::Display for Completion {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{self:x?}")
     }
 }

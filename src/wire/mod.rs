@@ -51,8 +51,11 @@ mod caps;
 pub mod command;
 mod cqe;
 mod entry;
+mod explain;
 mod key;
 mod mkc;
+mod view;
+mod violation;
 mod wqe;
 
 pub use caps::Capabilities;
@@ -60,6 +63,8 @@ pub use cqe::{Completion, Cqe, CqeOpcode, Fault, Syndrome};
 pub use entry::{Klm, Ksm, Mtt, RepeatEntry, RepeatHeader};
 pub use key::{Access, Key, KeySpec, Mode};
 pub use mkc::MkeyContext;
+pub use view::{Entries, Transfer, Translation, Umr, Wqe};
+pub use violation::Violation;
 pub use wqe::{
     Block, CtrlSegment, DataSegment, Fence, Mask, Opcode, RemoteSegment, UmrFlags, UmrHeader,
     UmrSegment,
