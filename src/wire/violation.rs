@@ -15,7 +15,7 @@ const HEADER_OCTOWORDS: usize = size_of::<UmrHeader>() / OCTOWORD_BYTES;
 pub enum Violation {
     /// The bytes are MTTs.
     #[error(
-        "this is no WQE but MTTs from inside a UMR: the queue's indices are out of step, as when \
+        "these bytes are MTTs from inside a UMR, so the queue's indices are out of step, as when \
          two threads post at once"
     )]
     StrayTable,
@@ -163,7 +163,10 @@ impl Umr<'_> {
             Violation::UnpaddedTable { octowords },
         )?;
         let octowords = umr.offset_octowords();
-        require(octowords % BLOCK_OCTOWORDS as u64 == 0, Violation::UnalignedOffset { octowords })?;
+        require(
+            octowords.is_multiple_of(BLOCK_OCTOWORDS as u64),
+            Violation::UnalignedOffset { octowords },
+        )?;
         let both = UmrFlags::FAIL_IF_FREE | UmrFlags::FAIL_UNLESS_FREE;
         require(!umr.flags().contains(both), Violation::BothChecks)?;
         let bytes = self.header.as_bytes();
@@ -238,9 +241,12 @@ impl Umr<'_> {
 mod tests {
     use super::*;
 
+    /// A position, and the bytes to put there.
+    type Edit<'a> = (usize, &'a [u8]);
+
     /// A registration of two KLMs, of 0x100 and 0x200 bytes, with some bytes replaced.
-    fn check(edits: &[(usize, &[u8])]) -> Result<(), Violation> {
-        let sound: [(usize, &[u8]); 6] = [
+    fn check(edits: &[Edit]) -> Result<(), Violation> {
+        let sound: [Edit; 6] = [
             (0, &[0, 0, 7, 0x25, 0, 0, 0x51, 12]),
             (16, &[0xa0, 0, 0, 0, 0, 4]),
             (28, &[0x20, 0, 0, 0x41]),
@@ -270,7 +276,7 @@ mod tests {
         let repeat = (132, &[0, 0, 4, 0, 0, 0, 0, 1, 0, 0, 0, 1][..]);
         let mtt = [0, 0, 0, 1, 0, 0, 0x30, 3];
         let mtts: [_; 8] = core::array::from_fn(|i| (i * 8, &mtt[..]));
-        let cases: [(&[(usize, &[u8])], _); 15] = [
+        let cases: [(&[Edit], _); 15] = [
             (&mtts, StrayTable),
             (&[(7, &[7])], TooSmall { opcode: Opcode::Umr, ds: 7, least: 8 }),
             (&[(7, &[16])], Truncated { size: 256, present: 192 }),
