@@ -3,6 +3,7 @@
 use std::io;
 
 use crate::wire::Mode;
+use crate::wire::command::Status;
 
 /// A device could not be opened, or refused to create or destroy something.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -47,7 +48,138 @@ pub enum Error {
         /// The device's limit.
         limit: u32,
     },
+    /// A queue was asked for with more blocks than the device allows.
+    #[error("a send ring holds at most {limit} blocks on this device, not {blocks}")]
+    QueueSize {
+        /// The blocks that were asked for.
+        blocks: u32,
+        /// The device's limit.
+        limit: u32,
+    },
+    /// The firmware refused a command.
+    #[error("the firmware refused {command}: {status:?}, syndrome {syndrome:#x}")]
+    Firmware {
+        /// The command's name.
+        command: &'static str,
+        /// The kind of refusal.
+        status: Status,
+        /// The vendor's code for the check that failed.
+        syndrome: u32,
+    },
+    /// rdma-core could not be loaded.
+    #[error(
+        "cannot load libmlx5 ({reason}): install rdma-core 44 or later (ibverbs-providers on \
+         Debian and Ubuntu, libibverbs on RHEL)"
+    )]
+    NoLibrary {
+        /// What the loader said.
+        reason: &'static str,
+    },
+    /// There is no mlx5 device.
+    #[error(
+        "no mlx5 device was found: check that `lspci -d 15b3:` shows a card, that the modules \
+         mlx5_ib and ib_uverbs are loaded, and that /dev/infiniband is there"
+    )]
+    NoDevice,
+    /// No mlx5 device has the name that was given.
+    #[error("no mlx5 device has that name: `mlx5-umr probe` or `ibv_devices` lists them")]
+    UnknownName,
+    /// A borrowed context is not an mlx5 device's, or the PD is not that context's.
+    #[error("pass the open context of an mlx5 device, and a PD of that same context")]
+    ForeignContext,
+    /// The process may not open the device.
+    #[error(
+        "no permission to open the device: give this user read and write access to \
+         /dev/infiniband/uverbs*"
+    )]
+    Permission,
+    /// The context cannot send firmware commands.
+    #[error(
+        "DEVX is not available: it needs Linux 4.20 or later, current firmware on a ConnectX-4 \
+         or later, and a context opened with MLX5DV_CONTEXT_FLAGS_DEVX"
+    )]
+    NoDevx,
+    /// A port was chosen that the device does not have.
+    #[error("the device has ports 1 to {ports}, not {port}")]
+    NoSuchPort {
+        /// The port that was chosen.
+        port: u8,
+        /// The number of ports.
+        ports: u8,
+    },
+    /// The port is not active, and no other could be used.
+    #[error(
+        "port {port} is down: bring the link up (InfiniBand also needs a subnet manager), or \
+         choose another port or device"
+    )]
+    PortDown {
+        /// The port that was chosen, or the last one tried.
+        port: u8,
+    },
+    /// The port has no GID, or none at the index that was chosen.
+    #[error(
+        "port {port} has no GID to use: bring its network interface up with RoCE enabled, or \
+         choose a GID index that `ibv_devinfo -v` lists"
+    )]
+    NoGid {
+        /// The port.
+        port: u8,
+    },
+    /// A function could not be used through VFIO.
+    #[error(transparent)]
+    Vfio(#[from] VfioError),
     /// The device has had a fatal error.
     #[error("the device has had a fatal error: close it and open it again")]
     Fatal,
+}
+
+/// Why a function cannot be used through VFIO.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum VfioError {
+    /// The text is not a PCI address.
+    #[error("a PCI address has the form 0000:08:00.0, as `lspci -D` prints it")]
+    BadAddress,
+    /// Nothing has that address.
+    #[error("no PCI function has that address: `lspci -D -d 15b3:` lists the ConnectX functions")]
+    Absent,
+    /// The function is not one that rdma-core can drive.
+    #[error(
+        "the function is not a ConnectX that this rdma-core knows: check the address with \
+         `lspci -D -d 15b3:`, or upgrade rdma-core"
+    )]
+    NotConnectX,
+    /// No IOMMU translates the function's DMA.
+    #[error(
+        "the function has no IOMMU: turn it on in the machine's firmware (VT-d, AMD-Vi or SMMU) \
+         and in the kernel (such as intel_iommu=on)"
+    )]
+    NoIommu,
+    /// Another driver has the function, or none has.
+    #[error("the function is not bound to vfio-pci: run `driverctl set-override ADDRESS vfio-pci`")]
+    NotBound,
+    /// The file of the function's IOMMU group is missing, or closed to this user.
+    #[error("no permission to open /dev/vfio/{group}: give this user read and write access to it")]
+    Permission {
+        /// The IOMMU group.
+        group: u32,
+    },
+    /// The function's IOMMU group is not ours alone.
+    #[error(
+        "IOMMU group {group} is in use: close it in other programs, and bind every function in \
+         it to vfio-pci"
+    )]
+    GroupInUse {
+        /// The IOMMU group.
+        group: u32,
+    },
+    /// The memory that the firmware needs could not be pinned.
+    #[error(
+        "cannot pin the memory that the firmware needs: raise the locked-memory limit \
+         (`ulimit -l`, or LimitMEMLOCK in a systemd unit)"
+    )]
+    LockedMemory,
+    /// The firmware lacks a capability.
+    #[error("the firmware lacks the capability {0}: update it")]
+    Unsupported(&'static str),
 }

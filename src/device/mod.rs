@@ -6,12 +6,19 @@
 
 mod error;
 mod pinned;
+#[cfg(feature = "mlx5dv")]
+mod rdma;
 
 use std::fmt::Debug;
 use std::ptr::NonNull;
 
-pub use error::Error;
+pub use error::{Error, VfioError};
 pub use pinned::PinnedMemory;
+#[cfg(feature = "mlx5dv")]
+pub use {
+    rdma::{Mlx5dv, Mlx5dvOptions, Vfio, open},
+    rdma_mlx5_sys as sys,
+};
 
 use crate::wire::{Access, Block, Capabilities, Key, KeySpec};
 

@@ -1,0 +1,214 @@
+//! What both back ends do alike: commands, capabilities, keys and regions in one PD.
+
+use std::ffi::{c_int, c_void};
+use std::fmt;
+use std::ptr::NonNull;
+
+use super::handle::{Handle, Table, check, library, pinning};
+use crate::device::{Error, sys};
+use crate::wire::command::{
+    CapabilityPage, Command, HcaCapabilities, MAX_INPUT_BYTES, MAX_OUTPUT_BYTES, Reply, Status,
+};
+use crate::wire::{Access, Key, KeySpec, Mode};
+
+/// The largest ring whose blocks a 16-bit index tells apart, full from empty too.
+const LOG_MAX_RING_BLOCKS: u8 = 15;
+/// The smallest ring, which holds the largest WQE.
+const MIN_RING_BLOCKS: u32 = 16;
+
+/// The output of a command.
+pub type Output = [u8; MAX_OUTPUT_BYTES];
+
+/// A PD and what has been made in it. The fields are in the order in which they must go.
+pub struct Domain {
+    keys: Table<Handle<sys::mlx5dv_devx_obj>>,
+    regions: Table<Handle<sys::ibv_mr>>,
+    pub pd: Handle<sys::ibv_pd>,
+    pub context: Handle<sys::ibv_context>,
+    pub library: &'static sys::Library,
+    pub pdn: u32,
+    pub caps: HcaCapabilities,
+}
+
+impl fmt::Debug for Domain {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Domain").field("pdn", &self.pdn).finish_non_exhaustive()
+    }
+}
+
+impl Domain {
+    /// Allocates a PD in an open mlx5 context.
+    pub fn allocate(context: Handle<sys::ibv_context>) -> Result<Self, Error> {
+        let library = library()?;
+        let destructor = ("ibv_dealloc_pd", library.ibv_dealloc_pd);
+        // SAFETY: the context is open, and the PD is new.
+        let pd =
+            unsafe { Handle::new("ibv_alloc_pd", library.ibv_alloc_pd(context.get()), destructor) };
+        Self::new(context, pd?)
+    }
+
+    /// Reads the PD's number and the device's capabilities.
+    pub fn new(context: Handle<sys::ibv_context>, pd: Handle<sys::ibv_pd>) -> Result<Self, Error> {
+        let (keys, regions, caps) = (Table::new(), Table::new(), HcaCapabilities::default());
+        let mut domain = Self { keys, regions, pd, context, library: library()?, pdn: 0, caps };
+
+        let (mut objects, mut pd) = (sys::mlx5dv_obj::default(), sys::mlx5dv_pd::default());
+        (objects.pd.in_, objects.pd.out) = (domain.pd.get(), &raw mut pd);
+        // SAFETY: the PD's two pointers are valid.
+        unsafe { init_obj(&mut objects, sys::MLX5DV_OBJ_PD) }?;
+        domain.pdn = pd.pdn;
+
+        for page in CapabilityPage::ALL {
+            if domain.caps.has(page) {
+                let output = domain.query(&Command::QueryCapabilities(page))?;
+                domain.caps.parse(page, &output);
+            }
+        }
+        Ok(domain)
+    }
+
+    pub fn link(&self) -> &'static str {
+        if self.caps.ethernet { "Ethernet" } else { "InfiniBand" }
+    }
+
+    /// Runs a command that makes no object and changes none.
+    pub fn query(&self, command: &Command) -> Result<Output, Error> {
+        let (call, context) = (self.library.mlx5dv_devx_general_cmd, self.context.get());
+        // SAFETY: the context is open, and `run` gives buffers of the stated sizes.
+        run(command, |input, inlen, out, outlen| unsafe {
+            call(context, input, inlen, out, outlen)
+        })
+    }
+
+    /// Runs a command that changes `object`.
+    pub fn modify(
+        &self,
+        object: &Handle<sys::mlx5dv_devx_obj>,
+        command: &Command,
+    ) -> Result<(), Error> {
+        let (call, object) = (self.library.mlx5dv_devx_obj_modify, object.get());
+        // SAFETY: the object is alive, and `run` gives buffers of the stated sizes.
+        run(command, |input, inlen, out, outlen| unsafe { call(object, input, inlen, out, outlen) })
+            .map(drop)
+    }
+
+    /// Runs a command that makes an object, and gives that with its number.
+    pub fn create(&self, command: &Command) -> Result<(Handle<sys::mlx5dv_devx_obj>, u32), Error> {
+        let (call, context) = (self.library.mlx5dv_devx_obj_create, self.context.get());
+        let mut object = std::ptr::null_mut();
+        let output = run(command, |input, inlen, out, outlen| {
+            // SAFETY: the context is open, and `run` gives buffers of the stated sizes.
+            object = unsafe { call(context, input, inlen, out, outlen) };
+            -c_int::from(object.is_null())
+        })?;
+        let destructor = ("mlx5dv_devx_obj_destroy", self.library.mlx5dv_devx_obj_destroy);
+        // SAFETY: the object is new.
+        let object = unsafe { Handle::new(command.name(), object, destructor) }?;
+        Ok((object, Reply::parse(&output).number))
+    }
+
+    pub fn create_key(&self, spec: &KeySpec) -> Result<Key, Error> {
+        let limit = match spec.mode {
+            Mode::Mtt if !self.caps.umr.privileged => return Err(Error::NotPrivileged),
+            Mode::Mtt => u32::MAX,
+            Mode::Klm | Mode::Ksm => self.caps.umr.max_klm_entries,
+        };
+        if !(1..=limit).contains(&spec.entries) {
+            return Err(Error::KeySize { mode: spec.mode, entries: spec.entries, limit });
+        }
+        let (object, index) = self.create(&Command::create_key(spec, self.pdn))?;
+        self.keys.insert(index, object);
+        Ok(Key::new(index, 0))
+    }
+
+    pub fn destroy_key(&self, key: Key) -> Result<(), Error> {
+        self.keys.remove("destroy_key", key.index(), Handle::destroy)
+    }
+
+    /// Registers memory, and keeps the region if `accept` does.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Device::pin`](crate::device::Device::pin).
+    pub unsafe fn pin<T>(
+        &self,
+        memory: NonNull<[u8]>,
+        access: Access,
+        accept: impl FnOnce(Key) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        const CALL: &str = "ibv_reg_mr";
+        if memory.is_empty() {
+            return Err(Error::Call { call: CALL, errno: libc::EINVAL });
+        }
+        let (start, flags) = (memory.cast::<c_void>().as_ptr(), verbs_access(access));
+        // The device will reach the memory by its address alone.
+        let addr = start.expose_provenance() as u64;
+        // SAFETY: the caller vouches for the memory, and the region is new. Only this form of the
+        // call takes the flag for relaxed ordering.
+        let (region, key) = unsafe {
+            let region =
+                self.library.ibv_reg_mr_iova2(self.pd.get(), start, memory.len(), addr, flags);
+            let region = Handle::new(CALL, region, ("ibv_dereg_mr", self.library.ibv_dereg_mr))
+                .map_err(pinning(memory.len()))?;
+            let key = Key((*region.get()).lkey);
+            (region, key)
+        };
+        let accepted = accept(key)?;
+        self.regions.insert(key.index(), region);
+        Ok(accepted)
+    }
+
+    pub fn unpin(&self, key: Key) -> Result<(), Error> {
+        self.regions.remove("unpin", key.index(), Handle::destroy)
+    }
+
+    /// The size of a send ring that has at least `blocks` blocks.
+    pub fn ring_blocks(&self, blocks: u32) -> Result<u32, Error> {
+        let limit = 1 << self.caps.log_max_ring_blocks.min(LOG_MAX_RING_BLOCKS);
+        if blocks > limit {
+            return Err(Error::QueueSize { blocks, limit });
+        }
+        Ok(blocks.next_power_of_two().max(MIN_RING_BLOCKS))
+    }
+}
+
+/// `mlx5dv_init_obj`.
+///
+/// # Safety
+///
+/// The two pointers of each object in `kinds` are valid.
+pub unsafe fn init_obj(objects: &mut sys::mlx5dv_obj, kinds: u32) -> Result<(), Error> {
+    // SAFETY: the caller's promise.
+    check("mlx5dv_init_obj", unsafe { library()?.mlx5dv_init_obj(objects, kinds.into()) })
+}
+
+/// Passes a command's input and output to `call`, which returns what [`check`] takes.
+fn run(
+    command: &Command,
+    call: impl FnOnce(*const c_void, usize, *mut c_void, usize) -> c_int,
+) -> Result<Output, Error> {
+    let (mut buffer, mut output) = ([0; MAX_INPUT_BYTES], [0; MAX_OUTPUT_BYTES]);
+    let (input, out) = (command.emit(&mut buffer), output.as_mut_ptr());
+    let returned = call(input.as_ptr().cast(), input.len(), out.cast(), command.output_bytes());
+    let called = check(command.name(), returned);
+    // Where the firmware's own answer comes back, it says more than the error number.
+    match Reply::parse(&output) {
+        Reply { status: Status::Ok, .. } => called.map(|()| output),
+        Reply { status, syndrome, .. } => {
+            Err(Error::Firmware { command: command.name(), status, syndrome })
+        }
+    }
+}
+
+fn verbs_access(access: Access) -> u32 {
+    // Verbs allows no remote writing without local writing, and has one flag for both kinds of
+    // relaxed ordering.
+    let flags = [
+        (Access::LOCAL_WRITE, sys::IBV_ACCESS_LOCAL_WRITE),
+        (Access::REMOTE_READ, sys::IBV_ACCESS_REMOTE_READ),
+        (Access::REMOTE_WRITE, sys::IBV_ACCESS_REMOTE_WRITE | sys::IBV_ACCESS_LOCAL_WRITE),
+        (Access::ATOMIC, sys::IBV_ACCESS_REMOTE_ATOMIC | sys::IBV_ACCESS_LOCAL_WRITE),
+        (Access::RELAXED_READ | Access::RELAXED_WRITE, sys::IBV_ACCESS_RELAXED_ORDERING),
+    ];
+    flags.iter().filter(|(ours, _)| access.contains(*ours)).fold(0, |all, (_, flag)| all | flag)
+}

@@ -1,0 +1,364 @@
+//! The back end of a process that owns a whole function, and so may write MTTs.
+//!
+//! rdma-core starts the firmware, and then offers only PDs, regions, umems, a UAR and raw
+//! commands. Queues are therefore made by command, and forced into loopback.
+
+use std::cell::Cell;
+use std::ffi::CString;
+use std::mem::{ManuallyDrop, offset_of};
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use memmap2::{MmapMut, MmapRaw};
+use zerocopy::FromBytes;
+
+use super::domain::Domain;
+use super::handle::{DeviceList, Handle, Table, check, last_error, library, pinning};
+use super::pci::{self, Function};
+use super::route::{ACK_TIMEOUT, RETRIES};
+use crate::device::{
+    Device, Error, Pinning, RawCompletionQueue, RawQueue, RawSendQueue, VfioError, sys,
+};
+use crate::wire::command::{Command, CqContext, KeyReport, QpContext, Transition, UmemAddress};
+use crate::wire::{Access, BLOCK_BYTES, Capabilities, Cqe, CqeOpcode, Key, KeySpec};
+
+/// A function has one port, whichever of the card's that is.
+const PORT: u8 = 1;
+/// Empty polls for each look at the clock. A prime, so that a thread which polls several
+/// devices in turn does not always look on behalf of the same one.
+const POLLS_PER_CLOCK_READ: u8 = 61;
+/// How often polling serves the device's events.
+const EVENT_PERIOD: Duration = Duration::from_millis(100);
+
+/// A function that is bound to vfio-pci and driven by this process. It has MTT keys as well as
+/// KLM and KSM, and pinned memory has DMA addresses.
+///
+/// The firmware asks its driver for memory by events. They are served during every command, and
+/// up to ten times a second while a queue is polled. A program that may do neither for long
+/// should call [`serve_events`](Self::serve_events) when [`events_fd`](Self::events_fd) is readable.
+#[derive(Debug)]
+pub struct Vfio {
+    // In the order in which they must go.
+    queues: Table<Queue>,
+    uar: Uar,
+    domain: Domain,
+    eqn: u32,
+    events_served: Mutex<Instant>,
+    description: String,
+}
+
+impl Vfio {
+    /// The addresses of the machine's ConnectX functions that are bound to vfio-pci.
+    pub fn list() -> Result<Vec<String>, Error> {
+        Ok(pci::bound_functions(library()?))
+    }
+
+    /// Starts the function at a PCI address such as `0000:08:00.0`, and allocates a PD.
+    pub fn open(address: &str) -> Result<Self, Error> {
+        let address = pci::canonical_address(address)?;
+        let library = library()?;
+        let function = Function::at(library, &address);
+        let group = function.group()?;
+
+        let name = CString::new(&*address).map_err(|_| VfioError::BadAddress)?;
+        let mut attr =
+            sys::mlx5dv_vfio_context_attr { pci_name: name.as_ptr(), ..Default::default() };
+        // SAFETY: the name outlives the call, and the list is new.
+        let list =
+            unsafe { DeviceList::new(library, library.mlx5dv_get_vfio_device_list(&mut attr)) };
+        let device = list.as_ref().and_then(|list| list.devices().first());
+        let &device = device.ok_or_else(|| pci::unlisted(group))?;
+        // SAFETY: the list keeps the device alive, and the context is new.
+        let context = unsafe {
+            let destructor = ("ibv_close_device", library.ibv_close_device);
+            Handle::new("ibv_open_device", library.ibv_open_device(device), destructor)
+        };
+        let mut domain = Domain::allocate(context.map_err(|error| pci::unopened(group, error))?)?;
+        domain.caps.umr.privileged = true;
+        if domain.caps.ethernet && !domain.caps.ethernet_loopback {
+            return Err(VfioError::Unsupported("fl_rc_qp_when_roce_enabled").into());
+        }
+
+        let mut eqn = 0;
+        // SAFETY: the context is open.
+        let found = unsafe { library.mlx5dv_devx_query_eqn(domain.context.get(), 0, &mut eqn) };
+        check("mlx5dv_devx_query_eqn", found)?;
+
+        let part = function.part().map(|part| format!("MT{part}, ")).unwrap_or_default();
+        Ok(Self {
+            queues: Table::new(),
+            uar: Uar::new(&domain)?,
+            description: format!("vfio:{address}: {part}{}", domain.link()),
+            domain,
+            eqn,
+            events_served: Mutex::new(Instant::now()),
+        })
+    }
+
+    /// Becomes readable when the device has events for [`serve_events`](Self::serve_events).
+    pub fn events_fd(&self) -> BorrowedFd<'_> {
+        let Domain { library, context, .. } = &self.domain;
+        // SAFETY: the context is open, and keeps the descriptor until it is closed.
+        unsafe { BorrowedFd::borrow_raw(library.mlx5dv_vfio_get_events_fd(context.get())) }
+    }
+
+    /// Serves the device's events, without blocking. It also checks the firmware's health, and
+    /// rdma-core aborts the process if that has failed.
+    pub fn serve_events(&self) -> Result<(), Error> {
+        let Domain { library, context, .. } = &self.domain;
+        // SAFETY: the context is open, and rdma-core locks its event queue.
+        check("mlx5dv_vfio_process_events", unsafe {
+            library.mlx5dv_vfio_process_events(context.get())
+        })
+    }
+
+    /// The DMA address of a new region. No call returns it, but rdma-core maps a region at
+    /// consecutive DMA addresses and puts the first in its key's table.
+    fn dma_addr(&self, key: Key, memory: NonNull<[u8]>) -> Result<Option<u64>, Error> {
+        let output = match self.domain.query(&Command::QueryKey { index: key.index() }) {
+            // Firmware that will not tell still leaves the region fit for KLM and KSM.
+            Err(Error::Firmware { .. }) => return Ok(None),
+            output => output?,
+        };
+        let report = KeyReport::ref_from_prefix(&output).ok().map(|(report, _)| report);
+        let region = (memory.addr().get() as u64, memory.len() as u64);
+        Ok(report
+            .filter(|report| (report.context.start_addr.get(), report.context.len.get()) == region)
+            .and_then(KeyReport::dma_addr))
+    }
+
+    /// Takes the QP from RESET to RTS, with itself as its peer.
+    fn connect(&self, queue: &Queue) -> Result<(), Error> {
+        let steps = [
+            Transition::Init { port: PORT, remote_read: true, remote_write: true },
+            Transition::ReadyToReceive {
+                port: PORT,
+                remote_qpn: queue.qpn,
+                forced_loopback: true,
+                mtu: sys::IBV_MTU_1024 as u8,
+                log_max_message: self.domain.caps.log_max_message,
+            },
+            Transition::ReadyToSend { ack_timeout: ACK_TIMEOUT, retries: RETRIES },
+        ];
+        steps.into_iter().try_for_each(|to| queue.modify(&self.domain, to))
+    }
+}
+
+// SAFETY: the rings are mapped until their umems are gone, which is after `destroy_queue`. The
+// IOMMU confines the device to registered memory, and the firmware confirms each destruction.
+unsafe impl Device for Vfio {
+    fn capabilities(&self) -> &Capabilities {
+        &self.domain.caps.umr
+    }
+
+    fn description(&self) -> String {
+        self.description.clone()
+    }
+
+    fn create_key(&self, spec: &KeySpec) -> Result<Key, Error> {
+        self.domain.create_key(spec)
+    }
+
+    unsafe fn destroy_key(&self, key: Key) -> Result<(), Error> {
+        self.domain.destroy_key(key)
+    }
+
+    unsafe fn pin(&self, memory: NonNull<[u8]>, access: Access) -> Result<Pinning, Error> {
+        // No kernel checks that the bus allows relaxed ordering, and strict is always right.
+        let access = access - Access::RELAXED_READ - Access::RELAXED_WRITE;
+        let locate = |key| Ok(Pinning { key, dma_addr: self.dma_addr(key, memory)? });
+        // SAFETY: the caller's promise.
+        unsafe { self.domain.pin(memory, access, locate) }
+    }
+
+    unsafe fn unpin(&self, key: Key) -> Result<(), Error> {
+        self.domain.unpin(key)
+    }
+
+    fn create_queue(&self, blocks: u32) -> Result<RawQueue, Error> {
+        let blocks = self.domain.ring_blocks(blocks)?;
+        // The device wants a spare entry, as libmlx5 and Linux give it.
+        let entries = 2 * blocks;
+        let (uar, eqn) = (self.uar.page, self.eqn);
+
+        let completions = Ring::new(&self.domain, entries)?;
+        for index in 0..entries as usize {
+            let op_own = index * size_of::<Cqe>() + offset_of!(Cqe, op_own);
+            // SAFETY: the byte is in the ring, which the device does not write yet.
+            unsafe { completions.start.add(op_own).write(u8::from(CqeOpcode::Invalid) << 4) };
+        }
+        let ((ring, record), log_entries) = (completions.addresses(), entries.ilog2() as u8);
+        let context = CqContext { log_entries, wide_entries: false, uar, eqn, ring, record };
+        let (cq, cqn) = self.domain.create(&Command::CreateCq(context))?;
+
+        let send = Ring::new(&self.domain, blocks)?;
+        let (ring, record) = send.addresses();
+        let (qp, qpn) = self.domain.create(&Command::CreateQp(QpContext {
+            pd: self.domain.pdn,
+            log_blocks: blocks.ilog2() as u8,
+            uar,
+            cqn,
+            fast_registration: true,
+            default_clock: self.domain.caps.real_time_clock,
+            ring,
+            record,
+        }))?;
+
+        let raw = RawQueue {
+            send: RawSendQueue {
+                qpn,
+                ring: NonNull::slice_from_raw_parts(send.start.cast(), blocks as usize),
+                record: send.record(sys::MLX5_SND_DBR),
+                register: self.uar.register,
+                // The page is not write-combined, so the register needs no twin.
+                register_stride: 0,
+                signatures: false,
+            },
+            completions: RawCompletionQueue {
+                ring: completions.start,
+                entries,
+                entry_bytes: size_of::<Cqe>() as u32,
+                record: completions.record(0),
+            },
+        };
+        let queue = Queue { qp, send, _cq: cq, _completions: completions, qpn };
+        self.connect(&queue)?;
+        self.queues.insert(qpn, queue);
+        Ok(raw)
+    }
+
+    unsafe fn reset_queue(&self, qpn: u32) -> Result<(), Error> {
+        self.queues.with("reset_queue", qpn, |queue| {
+            queue.modify(&self.domain, Transition::Reset)?;
+            // SAFETY: the record is mapped, its owner is in this call, and a QP in RESET does not
+            // read it.
+            unsafe { queue.send.record(sys::MLX5_SND_DBR).write_volatile(0) };
+            self.connect(queue)
+        })
+    }
+
+    unsafe fn destroy_queue(&self, qpn: u32) -> Result<(), Error> {
+        // The QP decides: once it is gone its number may be given out again, and nothing runs.
+        self.queues.remove("destroy_queue", qpn, |queue| queue.qp.destroy())
+    }
+
+    fn progress(&self) {
+        thread_local!(static POLLS: Cell<u8> = const { Cell::new(0) });
+        POLLS.set((POLLS.get() + 1) % POLLS_PER_CLOCK_READ);
+        if POLLS.get() == 0
+            && let Ok(mut served) = self.events_served.try_lock()
+            && served.elapsed() >= EVENT_PERIOD
+        {
+            *served = Instant::now();
+            // A poll cannot report this. If the device is in trouble, its deadline will.
+            let _ = self.serve_events();
+        }
+    }
+}
+
+/// A QP and what it stands on, in the order in which they must go.
+#[derive(Debug)]
+struct Queue {
+    qp: Handle<sys::mlx5dv_devx_obj>,
+    send: Ring,
+    _cq: Handle<sys::mlx5dv_devx_obj>,
+    _completions: Ring,
+    qpn: u32,
+}
+
+impl Queue {
+    fn modify(&self, domain: &Domain, to: Transition) -> Result<(), Error> {
+        domain.modify(&self.qp, &Command::ModifyQp { qpn: self.qpn, to })
+    }
+}
+
+/// A ring of 64-byte entries followed by its doorbell record, registered as one umem.
+#[derive(Debug)]
+struct Ring {
+    umem: Handle<sys::mlx5dv_devx_umem>,
+    map: ManuallyDrop<MmapRaw>,
+    start: NonNull<u8>,
+    ring_bytes: usize,
+}
+
+// SAFETY: `start` points into `map`, which any thread may use.
+unsafe impl Send for Ring {}
+
+impl Ring {
+    fn new(domain: &Domain, entries: u32) -> Result<Self, Error> {
+        let (library, ring_bytes) = (domain.library, entries as usize * BLOCK_BYTES);
+        let bytes = ring_bytes + BLOCK_BYTES;
+        let map =
+            MmapMut::map_anon(bytes).map_err(|_| Error::Allocation { bytes: bytes as u64 })?;
+        let map = MmapRaw::from(map);
+        let start = NonNull::new(map.as_mut_ptr()).expect("mappings are not null");
+        // SAFETY: the memory stays mapped until the umem, which is new, has gone.
+        let umem = unsafe {
+            let (context, access) = (domain.context.get(), sys::IBV_ACCESS_LOCAL_WRITE);
+            let umem = library.mlx5dv_devx_umem_reg(context, start.as_ptr().cast(), bytes, access);
+            let destructor = ("mlx5dv_devx_umem_dereg", library.mlx5dv_devx_umem_dereg);
+            Handle::new("mlx5dv_devx_umem_reg", umem, destructor).map_err(pinning(bytes))
+        }?;
+        Ok(Self { umem, map: ManuallyDrop::new(map), start, ring_bytes })
+    }
+
+    /// The ring and the record, as commands name them.
+    fn addresses(&self) -> (UmemAddress, UmemAddress) {
+        // SAFETY: the umem is alive.
+        let umem = unsafe { (*self.umem.get()).umem_id };
+        (UmemAddress { umem, offset: 0 }, UmemAddress { umem, offset: self.ring_bytes as u64 })
+    }
+
+    /// Word 0 or 1 of the record.
+    fn record(&self, word: u32) -> NonNull<u32> {
+        // SAFETY: a whole block follows the ring.
+        unsafe { self.start.add(self.ring_bytes).cast::<u32>().add(word as usize) }
+    }
+}
+
+impl Drop for Ring {
+    fn drop(&mut self) {
+        if self.umem.destroy().is_ok() {
+            // SAFETY: the mapping is not used again, by us or by the device.
+            unsafe { ManuallyDrop::drop(&mut self.map) };
+        }
+    }
+}
+
+/// The function's one page of doorbell registers, which all our queues share.
+#[derive(Debug)]
+struct Uar {
+    object: NonNull<sys::mlx5dv_devx_uar>,
+    free: unsafe extern "C" fn(*mut sys::mlx5dv_devx_uar),
+    page: u32,
+    register: NonNull<u64>,
+}
+
+// SAFETY: any thread may free the object, and a doorbell is one store.
+unsafe impl Send for Uar {}
+// SAFETY: as above.
+unsafe impl Sync for Uar {}
+
+impl Uar {
+    fn new(domain: &Domain) -> Result<Self, Error> {
+        let (library, uncached) = (domain.library, sys::MLX5_IB_UAPI_UAR_ALLOC_TYPE_NC);
+        // SAFETY: the context is open, and a new UAR has a register.
+        unsafe {
+            let object =
+                NonNull::new(library.mlx5dv_devx_alloc_uar(domain.context.get(), uncached))
+                    .ok_or_else(|| last_error("mlx5dv_devx_alloc_uar"))?;
+            let sys::mlx5dv_devx_uar { page_id, reg_addr, .. } = object.read();
+            let register = NonNull::new_unchecked(reg_addr.cast());
+            Ok(Self { object, free: library.mlx5dv_devx_free_uar, page: page_id, register })
+        }
+    }
+}
+
+impl Drop for Uar {
+    fn drop(&mut self) {
+        // SAFETY: the object is ours.
+        unsafe { (self.free)(self.object.as_ptr()) }
+    }
+}
