@@ -4,4 +4,6 @@
 
 #[cfg(feature = "std")]
 pub mod device;
+pub mod mtt;
+pub mod umr;
 pub mod wire;

@@ -1,0 +1,150 @@
+//! The inner loops, which check and write entries in one pass.
+//!
+//! A kernel never branches on an entry. It folds what it sees into a verdict, and when that is
+//! "suspect" the caller looks again, slowly, to find out whether anything is wrong and where.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+
+use super::{Sge, entries_of};
+use crate::wire::{Block, Klm, Mtt};
+
+/// The lengths that a kernel takes without suspicion: `min` to `min + span`.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Lengths {
+    pub min: u32,
+    pub span: u32,
+}
+
+/// Runs `work` compiled for the widest vectors that the CPU has. `work` must inline.
+#[inline(always)]
+pub(crate) fn vectorised<R>(work: impl FnOnce() -> R) -> R {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(cpu) = avx2::Avx2::detect() {
+        return cpu.run(work);
+    }
+    work()
+}
+
+/// Writes `list` as KLMs and pads `out`, which has just the blocks for it.
+///
+/// Returns the sum of the lengths, or `None` if one is outside `lengths` or an address lies in
+/// the last 4 GiB, where it might overflow.
+#[inline(always)]
+pub(super) fn klms(list: &[Sge], lengths: Lengths, out: &mut [Block]) -> Option<u64> {
+    let (whole, tail) = list.as_chunks::<4>();
+    let (body, last) = out.split_at_mut(whole.len());
+    let mut sum = Some(0);
+    if !whole.is_empty() {
+        sum = klm_blocks(whole, lengths, body);
+    }
+    if !tail.is_empty() {
+        last[0] = Block::ZERO;
+        let tail_sum = portable_klms(tail, lengths, entries_of(&mut last[..1]));
+        sum = Some(sum? + tail_sum?);
+    }
+    sum
+}
+
+#[inline(always)]
+fn klm_blocks(list: &[[Sge; 4]], lengths: Lengths, out: &mut [Block]) -> Option<u64> {
+    #[inline(never)]
+    fn portable(list: &[[Sge; 4]], lengths: Lengths, out: &mut [Block]) -> Option<u64> {
+        portable_klms(list.as_flattened(), lengths, entries_of(out))
+    }
+    #[cfg(target_arch = "x86_64")]
+    if let Some(cpu) = avx2::Avx2::detect() {
+        return cpu.klms(list, lengths, out);
+    }
+    portable(list, lengths, out)
+}
+
+#[inline(always)]
+fn portable_klms(list: &[Sge], lengths: Lengths, out: &mut [Klm]) -> Option<u64> {
+    let (mut sum, mut suspect) = (0, false);
+    for (sge, klm) in list.iter().zip(out) {
+        *klm = Klm::new(sge.addr, sge.len, sge.lkey);
+        sum += u64::from(sge.len);
+        suspect |= sge.len.wrapping_sub(lengths.min) > lengths.span;
+        suspect |= sge.addr >> 32 == u64::from(u32::MAX);
+    }
+    (!suspect).then_some(sum)
+}
+
+/// Writes an MTT for the address of each item and pads `out`, which has just the blocks for
+/// them. Returns the OR of the addresses.
+///
+/// The compiler's own vector code is as fast as a copy here.
+#[inline(always)]
+pub(super) fn mtts<T>(items: &[T], addr: impl Fn(&T) -> u64, out: &mut [Block]) -> u64 {
+    vectorised(
+        #[inline(always)]
+        || portable_mtts(items, addr, out),
+    )
+}
+
+#[inline(always)]
+fn portable_mtts<T>(items: &[T], addr: impl Fn(&T) -> u64, out: &mut [Block]) -> u64 {
+    if let Some(last) = out.last_mut() {
+        *last = Block::ZERO;
+    }
+    let mut all = 0;
+    for (item, mtt) in items.iter().zip(entries_of(out)) {
+        all |= addr(item);
+        *mtt = Mtt::new(addr(item));
+    }
+    all
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::Key;
+
+    const DIRTY: [Block; 16] = [Block([0xff; 64]); 16];
+
+    fn scramble(i: usize) -> u64 {
+        (i as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+    }
+
+    #[test]
+    fn vector_and_portable_klms_agree_on_bytes_and_verdicts() {
+        let lengths = Lengths { min: 1, span: Klm::MAX_LEN - 1 };
+        let spoilers: [fn(&mut Sge); 5] = [
+            |sge| sge.len = Klm::MAX_LEN,
+            |sge| sge.addr = 0xffff_fffe_ffff_ffff,
+            |sge| sge.len = 0,
+            |sge| sge.len = Klm::MAX_LEN + 1,
+            |sge| sge.addr = 0xffff_ffff_0000_0000,
+        ];
+        for count in 1..=21_usize {
+            for (at, (kind, spoil)) in
+                (0..count).flat_map(|at| spoilers.iter().enumerate().map(move |s| (at, s)))
+            {
+                let mut list: [Sge; 21] = core::array::from_fn(|i| {
+                    let bits = scramble(i);
+                    Sge::new(bits >> 1, (bits >> 33) as u32 | 1, Key(bits as u32))
+                });
+                spoil(&mut list[at]);
+                let (list, blocks) = (&list[..count], count.div_ceil(4));
+                let (mut fast, mut plain) = (DIRTY, [Block::ZERO; 16]);
+                let verdict = klms(list, lengths, &mut fast[..blocks]);
+                assert_eq!(verdict, portable_klms(list, lengths, entries_of(&mut plain)));
+                assert_eq!(verdict.is_some(), kind < 2);
+                assert_eq!(fast[..blocks], plain[..blocks]);
+            }
+        }
+    }
+
+    #[test]
+    fn vector_and_portable_mtts_agree() {
+        let pages: [u64; 100] = core::array::from_fn(scramble);
+        for count in 1..=pages.len() {
+            let (pages, blocks) = (&pages[..count], count.div_ceil(8));
+            let (mut fast, mut plain) = (DIRTY, [Block::ZERO; 16]);
+            let all = mtts(pages, |&page| page, &mut fast[..blocks]);
+            assert_eq!(all, portable_mtts(pages, |&page| page, &mut plain[..blocks]));
+            assert_eq!(fast[..blocks], plain[..blocks]);
+        }
+    }
+}

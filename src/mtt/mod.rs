@@ -1,0 +1,143 @@
+//! Translation tables: geometry, page size, filling and padding. Pure.
+//!
+//! A [`Table`] borrows the caller's list and turns it into the device's entries, checking each as
+//! it goes, straight into a send ring or a staging buffer.
+//!
+//! | Table | Input | Key mode |
+//! |---|---|---|
+//! | [`Klms`] | ranges of any length within registered memory | KLM |
+//! | [`Repeat`] | strided ranges within registered memory | KLM |
+//! | [`Ksms`] | equal slots within registered memory | KSM |
+//! | [`Mtts`] | DMA addresses of pages | MTT |
+//! | [`Pages`] | a scatter list of DMA addresses, with no gaps | MTT |
+//! | [`Patch`] | some entries of a table that is already loaded | any |
+
+mod error;
+mod kernel;
+mod klm;
+mod ksm;
+mod mtts;
+mod pages;
+mod patch;
+mod repeat;
+
+pub use error::Error;
+pub use klm::Klms;
+pub use ksm::Ksms;
+pub use mtts::Mtts;
+pub use pages::{Extent, Pages, best_page_shift, page_count};
+pub use patch::{Entry, Patch};
+pub use repeat::{Repeat, Strand};
+
+pub(crate) use kernel::vectorised;
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use crate::wire::{Block, Key, Mode};
+
+/// The smallest page or slot is 4 KiB, whatever the host's page size.
+pub const MIN_PAGE_SHIFT: u8 = 12;
+
+/// A range within registered memory. It has the layout of `ibv_sge`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Sge {
+    /// The address within `lkey`.
+    pub addr: u64,
+    /// Bytes.
+    pub len: u32,
+    /// The key that holds the range.
+    pub lkey: Key,
+}
+
+impl Sge {
+    /// `len` bytes at `addr` within `lkey`.
+    #[inline]
+    pub const fn new(addr: u64, len: u32, lkey: Key) -> Self {
+        Self { addr, len, lkey }
+    }
+}
+
+/// How much of a list went into a table, and so where the remainder starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Consumed {
+    /// The fragments that are mapped to their end.
+    pub fragments: usize,
+    /// The offset within the next fragment at which the table ends.
+    pub offset: u64,
+}
+
+/// The contents of a key, produced block by block.
+pub trait Table {
+    /// The mode that the key must have.
+    fn mode(&self) -> Mode;
+
+    /// The entries that the key must hold, before padding. A repeat block's header is one.
+    fn entries(&self) -> usize;
+
+    /// The address of the key's first byte.
+    fn start(&self) -> u64;
+
+    /// The key's length. It may be summed on the way, so it holds only after the last `fill`.
+    fn len_bytes(&self) -> u64;
+
+    /// Log2 of the page or slot size, if the table has one.
+    #[inline]
+    fn page_shift(&self) -> Option<u8> {
+        None
+    }
+
+    /// Checks and writes the next `out.len()` blocks, with zeros after the last entry.
+    ///
+    /// After an error, `out` and the table are spoilt.
+    ///
+    /// # Panics
+    ///
+    /// May panic if asked for more than [`blocks`](Self::blocks) in all.
+    fn fill(&mut self, out: &mut [Block]) -> Result<(), Error>;
+
+    /// The table's size with its padding.
+    #[inline]
+    fn blocks(&self) -> usize {
+        self.entries().div_ceil(self.mode().block_entries())
+    }
+
+    /// Checks every entry without using the table up, and returns the key's length.
+    fn check(&self) -> Result<u64, Error>
+    where
+        Self: Clone,
+    {
+        let mut table = self.clone();
+        let mut scratch = [Block::ZERO; 32];
+        let mut left = self.blocks();
+        while left > 0 {
+            let step = left.min(scratch.len());
+            table.fill(&mut scratch[..step])?;
+            left -= step;
+        }
+        Ok(table.len_bytes())
+    }
+}
+
+/// Views blocks as the entries that they hold.
+#[inline(always)]
+fn entries_of<E: FromBytes + IntoBytes + Immutable + KnownLayout>(out: &mut [Block]) -> &mut [E] {
+    <[E]>::mut_from_bytes(out.as_mut_bytes()).expect("a block holds whole entries")
+}
+
+/// Checks that a fragment is neither empty nor wraps round, and returns its end.
+#[inline]
+fn fragment_end(index: usize, addr: u64, len: u64) -> Result<u64, Error> {
+    if len == 0 {
+        return Err(Error::ZeroLength { index });
+    }
+    addr.checked_add(len).ok_or(Error::AddressOverflow { index, addr, len })
+}
+
+/// The size of a page or slot, if `shift` is between the minimum and `max`.
+#[inline]
+fn page_bytes(shift: u8, max: u8) -> Result<u64, Error> {
+    if !(MIN_PAGE_SHIFT..=max).contains(&shift) {
+        return Err(Error::PageShift { shift, min: MIN_PAGE_SHIFT, max });
+    }
+    Ok(1 << shift)
+}

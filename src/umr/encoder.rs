@@ -1,0 +1,358 @@
+//! Writes requests into a send ring.
+
+use zerocopy::{FromBytes, IntoBytes, transmute};
+
+use super::limits::Limits;
+use super::request::Delivery;
+use super::ring::{Ring, WQE_BLOCKS};
+use super::{Error, Request, Staged, Transfer, Update};
+use crate::mtt::{self, Table};
+use crate::wire::{
+    BLOCK_BYTES, BLOCK_OCTOWORDS, Block, Capabilities, CtrlSegment, DataSegment, Fence,
+    MAX_TABLE_BLOCKS, Mask, Mode, OCTOWORD_BYTES, Opcode, TABLE_ALIGN, UmrFlags, UmrHeader,
+};
+
+/// The blocks of a UMR's header, and of a whole UMR with no table.
+pub(super) const HEADER_BLOCKS: usize = size_of::<UmrHeader>() / BLOCK_BYTES;
+/// The blocks of a UMR that points to its table.
+pub(super) const POINTER_BLOCKS: usize = HEADER_BLOCKS + 1;
+
+/// Writes WQEs into a send ring, with no allocation and no `std`.
+///
+/// It checks each request against the device's capabilities, counts the ring's room, wraps round
+/// its end and puts the small fence on the WQE after a UMR. A refused request changes nothing
+/// that the device may read. It knows nothing of keys' states or capacities, and rings no
+/// doorbell: [`publish`](Self::publish) says what to write there.
+///
+/// ```
+/// use mlx5_umr::mtt::{Klms, Sge};
+/// use mlx5_umr::umr::{Encoder, Request};
+/// use mlx5_umr::wire::{Access, Block, Capabilities, Key};
+///
+/// let caps = Capabilities::default();
+/// let mut ring = [Block::ZERO; 64];
+/// let mut encoder = Encoder::new(&mut ring, 0x2a, 0, &caps)?;
+///
+/// let list = [Sge::new(0x1000, 100, Key(0x1234)), Sge::new(0x9000, 200, Key(0x1234))];
+/// let table = Klms::new(&list);
+/// let request = Request::register(Key(0x5601), &table, &caps)
+///     .access(Access::REMOTE_READ, Access::LOCAL_WRITE | Access::REMOTE_WRITE);
+/// encoder.push_inline(request.signalled(), table)?;
+///
+/// let doorbell = encoder.publish().expect("one WQE is new");
+/// assert_eq!(doorbell.index, 3);
+/// # Ok::<(), mlx5_umr::umr::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Encoder<'ring> {
+    pub(super) ring: Ring<'ring>,
+    pub(super) limits: Limits,
+    pub(super) qpn: u32,
+    /// The position of the newest WQE.
+    pub(super) last: u64,
+    after_umr: bool,
+    signatures: bool,
+}
+
+/// What tells the device of new WQEs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DoorbellWrite {
+    /// The new producer index, for the doorbell record.
+    pub index: u16,
+    /// The start of the last WQE, for one 64-bit store to the doorbell register.
+    pub register: [u8; 8],
+}
+
+/// A point to which an [`Encoder`] can go back.
+#[derive(Clone, Copy, Debug)]
+pub struct Mark {
+    pub(super) head: u64,
+    last: u64,
+    after_umr: bool,
+}
+
+impl<'ring> Encoder<'ring> {
+    /// An encoder over the empty ring of QP `qpn`, whose producer index is `index`.
+    pub fn new(
+        ring: &'ring mut [Block],
+        qpn: u32,
+        index: u16,
+        caps: &Capabilities,
+    ) -> Result<Self, Error> {
+        Self::over(Ring::new(ring, index)?, qpn, caps)
+    }
+
+    pub(super) fn over(ring: Ring<'ring>, qpn: u32, caps: &Capabilities) -> Result<Self, Error> {
+        within("the QP number", qpn as usize, 0xff_ffff)?;
+        let (last, limits) = (ring.head(), Limits::new(caps));
+        Ok(Self { ring, limits, qpn, last, after_umr: false, signatures: false })
+    }
+
+    /// Signs every WQE as it is published, for a QP that checks signatures.
+    pub fn set_signatures(&mut self, on: bool) {
+        self.signatures = on;
+    }
+
+    /// The producer index of the next WQE.
+    #[inline]
+    pub fn index(&self) -> u16 {
+        self.ring.index(self.ring.head())
+    }
+
+    /// The free blocks in the ring.
+    #[inline]
+    pub fn room(&self) -> usize {
+        self.ring.room()
+    }
+
+    /// Appends a UMR that carries no table.
+    #[inline(always)]
+    pub fn push(&mut self, request: Request) -> Result<(), Error> {
+        self.limits.check(&request, None)?;
+        self.append_umr(request, HEADER_BLOCKS * BLOCK_OCTOWORDS, UmrFlags::INLINE, None, |_| Ok(0))
+    }
+
+    /// Appends a UMR with its whole table inside the WQE.
+    #[inline(always)]
+    pub fn push_inline(&mut self, request: Request, mut table: impl Table) -> Result<(), Error> {
+        let (mode, blocks) = (table.mode(), table.blocks());
+        self.limits.check(&request, Some(mode))?;
+        if blocks == 0 {
+            return Err(mtt::Error::Empty.into());
+        }
+        within("the inline table's size in blocks", blocks, self.limits.inline_blocks)?;
+        let ds = (HEADER_BLOCKS + blocks) * BLOCK_OCTOWORDS;
+        self.append_umr(
+            request,
+            ds,
+            UmrFlags::INLINE,
+            Some((mode, blocks)),
+            #[inline(always)]
+            |out| {
+                table.fill(out)?;
+                Ok(table.len_bytes())
+            },
+        )
+    }
+
+    /// Fills `staged` with the next chunk of `update`, and appends a UMR that points to it.
+    ///
+    /// The first chunk is refused if a later one would be, unless the fault is in an entry. After
+    /// an error other than [`Error::Full`] the update cannot go on.
+    pub fn push_chunk<T: Table>(
+        &mut self,
+        update: &mut Update<T>,
+        staged: Staged<'_>,
+    ) -> Result<(), Error> {
+        let (mode, left) = (update.table.mode(), update.blocks_left());
+        let blocks = left.min(staged.blocks.len()).min(MAX_TABLE_BLOCKS);
+        self.limits.check(&update.request, Some(mode))?;
+        if left == 0 {
+            return Err(mtt::Error::Empty.into());
+        }
+        if blocks == 0 {
+            return Err(Error::Unaligned { what: "the chunk's size", value: 0, unit: BLOCK_BYTES });
+        }
+        if !staged.addr.is_multiple_of(TABLE_ALIGN as u64) {
+            let (what, value) = ("the table's address", staged.addr);
+            return Err(Error::Unaligned { what, value, unit: TABLE_ALIGN });
+        }
+        if blocks < left {
+            let last_block = update.request.offset_blocks + update.table.blocks() as u64 - 1;
+            self.limits.check_offset(last_block)?;
+        }
+
+        let (request, ds) = (update.chunk_request(blocks), HEADER_BLOCKS * BLOCK_OCTOWORDS + 1);
+        self.append_umr(request, ds, UmrFlags::empty(), Some((mode, blocks)), |out| {
+            update.table.fill(&mut staged.blocks[..blocks])?;
+            let pointer = DataSegment::new(staged.addr, (blocks * BLOCK_BYTES) as u32, staged.lkey);
+            out[0].0[..OCTOWORD_BYTES].copy_from_slice(pointer.as_bytes());
+            Ok(update.table.len_bytes())
+        })?;
+        update.sent_blocks += blocks;
+        Ok(())
+    }
+
+    /// Appends a send, a read or a write.
+    #[inline]
+    pub fn push_transfer(&mut self, transfer: Transfer) -> Result<(), Error> {
+        let Transfer { opcode, delivery, local, remote, imm } = transfer;
+        within("the transfer's length", local.len as usize, 1 << 31)?;
+        // A byte count of 0 stands for 2 GiB, so an empty transfer has no data segment.
+        let data = DataSegment::new(local.addr, local.len & !(1 << 31), local.lkey);
+        let data_at = 1 + usize::from(remote.is_some());
+        let ds = data_at + usize::from(local.len > 0);
+        self.append(opcode, ds, delivery, imm, |ctrl, out| {
+            let mut segments = [[0_u8; OCTOWORD_BYTES]; BLOCK_OCTOWORDS];
+            segments[0] = transmute!(ctrl);
+            segments[1] = transmute!(remote.unwrap_or_default());
+            segments[data_at] = transmute!(data);
+            out[0] = transmute!(segments);
+            Ok(())
+        })
+    }
+
+    /// Appends a WQE of the caller's own making: whole octowords, from its control segment on.
+    ///
+    /// The encoder fills in the index, the QP, the size and the small fence after a UMR.
+    pub fn push_raw(&mut self, wqe: &[u8]) -> Result<(), Error> {
+        let whole = wqe.len().is_multiple_of(OCTOWORD_BYTES);
+        let (Ok((given, _)), true) = (CtrlSegment::read_from_prefix(wqe), whole) else {
+            let value = wqe.len() as u64;
+            return Err(Error::Unaligned { what: "the WQE's size", value, unit: OCTOWORD_BYTES });
+        };
+        let max_bytes = usize::from(self.limits.caps.max_wqe_bytes);
+        within(
+            "the WQE's size",
+            wqe.len(),
+            max_bytes.min(WQE_BLOCKS * BLOCK_BYTES - OCTOWORD_BYTES),
+        )?;
+        let value = u64::from(given.fm_ce_se >> 5);
+        let fence = given.fence().ok_or(Error::Limit { what: "the fence", value, limit: 4 })?;
+        let delivery = Delivery { fence, exact_fence: false, events: given.fm_ce_se & 0x1f };
+        let ds = wqe.len() / OCTOWORD_BYTES;
+        self.append(given.opcode(), ds, delivery, given.imm.get(), |mut ctrl, out| {
+            ctrl.opmod_index_opcode |= given.opmod_index_opcode & 0xff00_0000;
+            let out = out.as_mut_bytes();
+            out[..wqe.len()].copy_from_slice(wqe);
+            out[..OCTOWORD_BYTES].copy_from_slice(ctrl.as_bytes());
+            Ok(())
+        })
+    }
+
+    /// Appends a WQE of one block that does nothing.
+    #[cfg(feature = "std")]
+    pub(super) fn push_nop(&mut self) -> Result<(), Error> {
+        self.push_raw(CtrlSegment::new(Opcode::Nop, 0, 0, 1).as_bytes())
+    }
+
+    /// `body` writes what follows the header, and returns the table's length.
+    #[inline(always)]
+    fn append_umr(
+        &mut self,
+        mut request: Request,
+        ds: usize,
+        placement: UmrFlags,
+        table: Option<(Mode, usize)>,
+        body: impl FnOnce(&mut [Block]) -> Result<u64, Error>,
+    ) -> Result<(), Error> {
+        self.append(
+            Opcode::Umr,
+            ds,
+            request.delivery,
+            request.key.0,
+            #[inline(always)]
+            |ctrl, out| {
+                let (header, rest) = out.split_first_chunk_mut::<HEADER_BLOCKS>().expect("it fits");
+                let table_len = body(rest)?;
+                let (start, len) = (request.start, *request.len.get_or_insert(table_len));
+                if request.mask.contains(Mask::LEN)
+                    && start.checked_add(len.saturating_sub(1)).is_none()
+                {
+                    return Err(mtt::Error::KeyOverflow { start, len }.into());
+                }
+                let umr = request.umr_segment(placement, table.map_or(0, |(_, blocks)| blocks));
+                let mkc = request.context(table.map(|(mode, _)| mode));
+                *header = transmute!(UmrHeader { ctrl, umr, mkc });
+                Ok(())
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn append(
+        &mut self,
+        opcode: Opcode,
+        ds: usize,
+        delivery: Delivery,
+        imm: u32,
+        build: impl FnOnce(CtrlSegment, &mut [Block]) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let fence = match (delivery.fence, self.after_umr && !delivery.exact_fence) {
+            (Fence::None, true) => Fence::Small,
+            (Fence::Reads, true) => Fence::SmallAndReads,
+            (fence, _) => fence,
+        };
+        let position = self.ring.head();
+        let ctrl = CtrlSegment {
+            fm_ce_se: fence as u8 | delivery.events,
+            imm: imm.into(),
+            ..CtrlSegment::new(opcode, self.index(), self.qpn, ds as u8)
+        };
+        self.ring.append(
+            ds.div_ceil(BLOCK_OCTOWORDS),
+            #[inline(always)]
+            |out| build(ctrl, out),
+        )?;
+        (self.last, self.after_umr) = (position, opcode == Opcode::Umr);
+        Ok(())
+    }
+
+    /// Asks for a CQE for the newest WQE, if it is not published yet.
+    #[inline]
+    pub fn signal_last(&mut self) {
+        if self.ring.head() != self.ring.published() {
+            self.ring.ctrl_mut(self.last).fm_ce_se |= CtrlSegment::SIGNALLED;
+        }
+    }
+
+    /// The present state, for [`rewind`](Self::rewind).
+    #[inline]
+    pub fn mark(&self) -> Mark {
+        Mark { head: self.ring.head(), last: self.last, after_umr: self.after_umr }
+    }
+
+    /// Takes back the WQEs appended since `mark`, but for those that are published.
+    pub fn rewind(&mut self, mark: Mark) {
+        if mark.head < self.ring.head() {
+            // What was published after the mark may have ended with a UMR.
+            let after_umr = mark.after_umr || mark.head < self.ring.published();
+            self.ring.rewind(mark.head);
+            (self.last, self.after_umr) = (mark.last, after_umr);
+        }
+    }
+
+    /// Closes the new WQEs, if there are any, and says what to write to the doorbell.
+    #[inline]
+    #[must_use = "the device learns of the WQEs only from the doorbell"]
+    pub fn publish(&mut self) -> Option<DoorbellWrite> {
+        if self.ring.head() == self.ring.published() {
+            return None;
+        }
+        if self.signatures {
+            self.sign();
+        }
+        self.ring.publish();
+        let register = *self.ring.block(self.last).0.first_chunk()?;
+        Some(DoorbellWrite { index: self.index(), register })
+    }
+
+    /// A signature makes the XOR of a WQE's bytes 0xff.
+    #[cold]
+    fn sign(&mut self) {
+        let mut position = self.ring.published();
+        while position < self.ring.head() {
+            let len = usize::from(self.ring.ctrl(position).ds()) * OCTOWORD_BYTES;
+            let bytes = (position..).flat_map(|at| self.ring.block(at).0).take(len);
+            let signature = !bytes.fold(0, |all, byte| all ^ byte);
+            self.ring.ctrl_mut(position).signature = signature;
+            position = self.ring.after(position);
+        }
+    }
+
+    /// Frees the WQE that a CQE names by `wqe_counter`, and all before it. Returns false, and
+    /// frees nothing, if no outstanding WQE has that index.
+    #[inline]
+    pub fn complete(&mut self, wqe_counter: u16) -> bool {
+        let end = self.ring.find(wqe_counter).map(|position| self.ring.after(position));
+        end.map(|end| self.ring.release(end)).is_some()
+    }
+}
+
+#[inline(always)]
+pub(super) fn within(what: &'static str, value: usize, limit: usize) -> Result<(), Error> {
+    if value > limit {
+        return Err(Error::Limit { what, value: value as u64, limit: limit as u64 });
+    }
+    Ok(())
+}

@@ -1,0 +1,256 @@
+//! The send ring: positions, room and wrap-around.
+//!
+//! A position counts blocks since the ring was made and never wraps or goes back, not even
+//! across a QP reset, so it can stand for a request long after its blocks were reused.
+#![allow(unsafe_code)]
+
+use core::marker::PhantomData;
+use core::ptr::NonNull;
+
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::Error;
+use crate::wire::{Block, CtrlSegment};
+
+/// The most blocks that a WQE touches: 63 octowords.
+pub(super) const WQE_BLOCKS: usize = 16;
+
+/// A send ring in memory that the device reads.
+///
+/// The device never writes a send ring, so shared references to any block are sound. Exclusive
+/// ones are made only to blocks that it has not been told of.
+#[derive(Debug)]
+pub(super) struct Ring<'a> {
+    base: NonNull<Block>,
+    blocks: usize,
+    /// The position at which the producer index was 0.
+    origin: u64,
+    /// Where the next WQE goes.
+    head: u64,
+    /// How far `head` may go with no further thought: within the room, and short of a wrap.
+    clear_to: u64,
+    /// What the device has been told of.
+    published: u64,
+    /// What the device has finished with.
+    tail: u64,
+    /// Blocks that are kept back.
+    reserve: usize,
+    /// A WQE that wraps is built here first.
+    spill: [Block; WQE_BLOCKS],
+    memory: PhantomData<&'a mut [Block]>,
+}
+
+// SAFETY: the ring is the CPU's only way to its memory, and is tied to no thread.
+unsafe impl Send for Ring<'_> {}
+
+impl<'a> Ring<'a> {
+    pub fn new(memory: &'a mut [Block], index: u16) -> Result<Self, Error> {
+        // SAFETY: the borrow makes the memory valid and ours for `'a`.
+        unsafe { Self::from_raw(memory.into(), index) }
+    }
+
+    /// # Safety
+    ///
+    /// `memory` is valid for `'a`, and only this ring writes to it.
+    pub unsafe fn from_raw(memory: NonNull<[Block]>, index: u16) -> Result<Self, Error> {
+        let blocks = memory.len();
+        // Indices have 16 bits, and a full ring must differ from an empty one.
+        if !blocks.is_power_of_two() || !(4..=1 << 15).contains(&blocks) {
+            return Err(Error::RingSize { blocks });
+        }
+        let at = u64::from(index);
+        Ok(Self {
+            base: memory.cast(),
+            blocks,
+            origin: 0,
+            head: at,
+            clear_to: 0,
+            published: at,
+            tail: at,
+            reserve: 0,
+            spill: [Block::ZERO; WQE_BLOCKS],
+            memory: PhantomData,
+        })
+    }
+
+    #[inline]
+    pub fn head(&self) -> u64 {
+        self.head
+    }
+
+    #[inline]
+    pub fn published(&self) -> u64 {
+        self.published
+    }
+
+    /// The producer index of a position.
+    #[inline]
+    pub fn index(&self, position: u64) -> u16 {
+        (position - self.origin) as u16
+    }
+
+    /// The blocks that new WQEs may take.
+    #[inline]
+    pub fn room(&self) -> usize {
+        (self.blocks - (self.head - self.tail) as usize).saturating_sub(self.reserve)
+    }
+
+    #[inline]
+    fn slot(&self, position: u64) -> usize {
+        (position - self.origin) as usize & (self.blocks - 1)
+    }
+
+    #[inline]
+    fn block_ptr(&self, position: u64) -> NonNull<Block> {
+        // SAFETY: a slot is less than `self.blocks`.
+        unsafe { self.base.add(self.slot(position)) }
+    }
+
+    /// Has `build` write a WQE of `blocks`, and appends it unless that fails.
+    #[inline(always)]
+    pub fn append(
+        &mut self,
+        blocks: usize,
+        build: impl FnOnce(&mut [Block]) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let (head, mut first, mut wraps) = (self.head, self.block_ptr(self.head), false);
+        let end = head + blocks as u64;
+        if end > self.clear_to {
+            wraps = self.look_ahead(blocks).ok_or_else(|| self.full(blocks))?;
+            if wraps {
+                first = NonNull::from(&mut self.spill[..blocks]).cast();
+            }
+        }
+        // SAFETY: the blocks are the spill area, or free and short of the ring's end.
+        build(unsafe { NonNull::slice_from_raw_parts(first, blocks).as_mut() })?;
+        if wraps {
+            self.copy_spill(blocks);
+        }
+        self.head = end;
+        Ok(())
+    }
+
+    /// Moves `clear_to` on. Says whether `blocks` more would wrap, or `None` if they don't fit.
+    #[cold]
+    fn look_ahead(&mut self, blocks: usize) -> Option<bool> {
+        let to_end = self.blocks - self.slot(self.head);
+        self.clear_to = self.head + self.room().min(to_end) as u64;
+        (blocks <= self.room()).then_some(blocks > to_end)
+    }
+
+    #[inline]
+    fn full(&self, needed: usize) -> Error {
+        Error::Full { what: "ring blocks", needed, free: self.room() }
+    }
+
+    #[cold]
+    fn copy_spill(&mut self, blocks: usize) {
+        for (block, position) in self.spill[..blocks].iter().zip(self.head..) {
+            // SAFETY: `look_ahead` found room for these blocks.
+            unsafe { self.block_ptr(position).write(*block) };
+        }
+    }
+
+    #[inline]
+    pub fn block(&self, position: u64) -> &Block {
+        // SAFETY: nothing writes the ring while `self` is borrowed.
+        unsafe { self.block_ptr(position).as_ref() }
+    }
+
+    /// The control segment of the WQE at `position`.
+    #[inline]
+    pub fn ctrl(&self, position: u64) -> &CtrlSegment {
+        CtrlSegment::ref_from_prefix(self.block(position).as_bytes()).expect("it fits a block").0
+    }
+
+    /// The same for a WQE that is not published yet.
+    #[inline]
+    pub fn ctrl_mut(&mut self, position: u64) -> &mut CtrlSegment {
+        assert!(position >= self.published);
+        // SAFETY: the device has not been told of this block.
+        unsafe { self.block_ptr(position).cast().as_mut() }
+    }
+
+    /// The position after the WQE at `position`.
+    #[inline]
+    pub fn after(&self, position: u64) -> u64 {
+        position + self.ctrl(position).blocks().max(1) as u64
+    }
+
+    /// The position of the outstanding WQE that has this producer index.
+    #[inline]
+    pub fn find(&self, index: u16) -> Option<u64> {
+        let position = self.tail + u64::from(index.wrapping_sub(self.index(self.tail)));
+        (position < self.published && self.ctrl(position).index() == index).then_some(position)
+    }
+
+    /// Notes that the device is about to be told of everything appended.
+    #[inline]
+    pub fn publish(&mut self) {
+        self.published = self.head;
+    }
+
+    /// Frees the blocks before `position`.
+    #[inline]
+    pub fn release(&mut self, position: u64) {
+        self.tail = position.clamp(self.tail, self.published);
+    }
+
+    /// Takes back the unpublished WQEs from `position` on.
+    pub fn rewind(&mut self, position: u64) {
+        self.head = position.clamp(self.published, self.head);
+        self.clear_to = 0;
+    }
+}
+
+#[cfg(feature = "std")]
+impl Ring<'_> {
+    #[inline]
+    pub fn tail(&self) -> u64 {
+        self.tail
+    }
+
+    /// Keeps `blocks` back from new WQEs.
+    pub fn set_reserve(&mut self, blocks: usize) {
+        self.reserve = blocks;
+        self.clear_to = 0;
+    }
+
+    /// The positions of the WQEs that start within `range`, which starts at one.
+    pub fn wqes(&self, range: core::ops::Range<u64>) -> impl Iterator<Item = u64> {
+        let within = move |position: &u64| *position < range.end;
+        let first = Some(range.start).filter(within);
+        core::iter::successors(first, move |&at| Some(self.after(at)).filter(within))
+    }
+
+    /// Copies the WQE at `position`, unwrapped, and returns its bytes.
+    pub fn copy_wqe<'b>(&self, position: u64, out: &'b mut [Block; WQE_BLOCKS]) -> &'b [u8] {
+        for (block, at) in out.iter_mut().zip(position..self.after(position)) {
+            *block = *self.block(at);
+        }
+        &out.as_bytes()[..usize::from(self.ctrl(position).ds()) * crate::wire::OCTOWORD_BYTES]
+    }
+
+    /// Starts again at index 0, as a QP does after a reset, with the tail's position.
+    pub fn restart(&mut self) {
+        (self.origin, self.head, self.published) = (self.tail, self.tail, self.tail);
+        self.clear_to = 0;
+    }
+}
+
+impl<'a> super::Encoder<'a> {
+    /// An encoder over a ring that the device reads: as [`new`](Self::new), without a borrow.
+    ///
+    /// # Safety
+    ///
+    /// `ring` is valid for `'a`, and nothing else writes to it meanwhile.
+    pub unsafe fn from_raw(
+        ring: NonNull<[Block]>,
+        qpn: u32,
+        index: u16,
+        caps: &crate::wire::Capabilities,
+    ) -> Result<Self, Error> {
+        // SAFETY: the caller's promise.
+        Self::over(unsafe { Ring::from_raw(ring, index) }?, qpn, caps)
+    }
+}
