@@ -5,5 +5,7 @@
 #[cfg(feature = "std")]
 pub mod device;
 pub mod mtt;
+#[cfg(feature = "sim")]
+pub mod sim;
 pub mod umr;
 pub mod wire;

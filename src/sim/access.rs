@@ -1,0 +1,297 @@
+//! The way from a key and an address to host memory, with every check on it (rules 12 to 15).
+
+use std::ops::Range;
+
+use super::Violation;
+use super::keys::{Keys, Mkey};
+use super::report::seen;
+use crate::wire::{Access, Key, Klm, MkeyContext, Mode, Mtt, RepeatEntry, Syndrome};
+
+const REMOTE: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE).union(Access::ATOMIC);
+
+/// Who accesses a key, and for what.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Accessor {
+    pub pd: u32,
+    /// The QP through which the access comes; none for the model's own peer.
+    pub qpn: Option<u32>,
+    /// The one right that the access needs.
+    pub right: Access,
+    /// When the WQE behind the access was posted. None if rule 15 does not apply.
+    pub posted_at: Option<u64>,
+}
+
+/// Pinned host memory that an access has been allowed to touch. Only a walk makes one.
+#[derive(Debug)]
+pub(super) struct Piece(Range<u64>);
+
+impl Piece {
+    pub fn range(&self) -> Range<u64> {
+        self.0.clone()
+    }
+}
+
+struct Walk<'a> {
+    keys: &'a Keys,
+    who: Accessor,
+    max_depth: u8,
+    /// Go on past whatever is refused, to find all that can be reached.
+    survey: bool,
+    visit: &'a mut dyn FnMut(Piece),
+}
+
+impl Keys {
+    /// Visits in order the memory behind `len` bytes at `addr` within `key`.
+    pub fn walk(
+        &self,
+        who: Accessor,
+        max_depth: u8,
+        (key, addr, len): (Key, u64, u64),
+        visit: &mut dyn FnMut(Piece),
+    ) -> Result<(), Violation> {
+        Walk { keys: self, who, max_depth, survey: false, visit }.key(key, addr, len, 0)
+    }
+
+    /// Whether a peer can reach any of these host addresses. An undefined key counts as it was.
+    pub fn reaches(&self, max_depth: u8, host: Range<u64>) -> bool {
+        let mut found = false;
+        for (key, mkey) in self.iter() {
+            let context = &mkey.context;
+            if found || context.is_free() || !context.access().intersects(REMOTE) {
+                continue;
+            }
+            let who =
+                Accessor { pd: context.pd(), qpn: None, right: Access::empty(), posted_at: None };
+            let visit = &mut |Piece(piece): Piece| {
+                found |= piece.start.max(host.start) < piece.end.min(host.end);
+            };
+            let mut walk = Walk { keys: self, who, max_depth, survey: true, visit };
+            // A survey's only errors are the ends of tables.
+            let _ = walk.key(key, 0, u64::MAX, 0);
+        }
+        found
+    }
+
+    /// A peer's send with invalidate.
+    pub fn invalidate(&mut self, who: Accessor, key: Key) -> Result<(), Violation> {
+        let refuse = |why: &str| {
+            let text = format!("a peer cannot invalidate key {key}: {why}");
+            Err(Violation::new(14, Syndrome::RemoteAccess, text))
+        };
+        let Some(mkey) = self.get_mut(key) else { return refuse("there is no such key") };
+        if let Some(why) = mismatch(mkey, key, who) {
+            return refuse(&why);
+        }
+        if !mkey.allows_remote_invalidate() {
+            return refuse("it does not allow remote invalidation");
+        }
+        mkey.context.flags |= MkeyContext::FREE;
+        Ok(())
+    }
+}
+
+/// Why `key` does not name `mkey` for this accessor, if it does not.
+fn mismatch(mkey: &Mkey, key: Key, who: Accessor) -> Option<String> {
+    let context = &mkey.context;
+    let bound = context.qpn();
+    if context.tag() != key.tag() {
+        Some(format!("its tag is now {:#x}", context.tag()))
+    } else if context.pd() != who.pd {
+        Some(format!("it is in PD {}, not {}", context.pd(), who.pd))
+    } else if bound != MkeyContext::UNBOUND && who.qpn.is_some_and(|qpn| qpn != bound) {
+        Some(format!("it is bound to QP {bound:#x}"))
+    } else {
+        None
+    }
+}
+
+impl Walk<'_> {
+    fn writes(&self) -> bool {
+        self.who.right.intersects(Access::LOCAL_WRITE | Access::REMOTE_WRITE)
+    }
+
+    fn refuse<T>(&self, rule: u8, key: Key, why: impl std::fmt::Display) -> Result<T, Violation> {
+        let remote = self.who.right.intersects(REMOTE);
+        let syndrome = if remote { Syndrome::RemoteAccess } else { Syndrome::LocalProtection };
+        Err(Violation::new(rule, syndrome, format!("access through key {key}: {why}")))
+    }
+
+    /// `depth` counts the KLM and KSM keys above this one.
+    fn key(&mut self, key: Key, addr: u64, len: u64, depth: u8) -> Result<(), Violation> {
+        if len == 0 {
+            return Ok(());
+        }
+        let Some(mkey) = self.keys.get(key) else { return self.refuse(14, key, "no such key") };
+        self.admit(mkey, key, depth)?;
+        let start = mkey.context.start_addr.get();
+        let key_len = if mkey.is_endless() { 1 << 64 } else { mkey.context.len.get().into() };
+        let (first, end) = (addr.max(start), u128::from(addr) + u128::from(len));
+        let inside = end.min(u128::from(start) + key_len).saturating_sub(first.into()) as u64;
+        if inside != len && !self.survey {
+            let why = format!("{len} bytes at {addr:#x} are outside its {key_len} at {start:#x}");
+            return self.refuse(14, key, why);
+        }
+        let offset = first - start;
+        match (mkey.region, mkey.table.mode) {
+            _ if inside == 0 => Ok(()),
+            (Some(region), _) => {
+                (self.visit)(Piece(region.host + offset..region.host + offset + inside));
+                Ok(())
+            }
+            (None, Mode::Mtt) => self.pages(mkey, key, first, inside),
+            _ if depth >= self.max_depth => {
+                self.refuse(13, key, format!("keys are nested more than {depth} deep"))
+            }
+            (None, Mode::Ksm) => self.slots(mkey, key, offset, inside, depth + 1),
+            (None, Mode::Klm) => self.list(mkey, key, offset, inside, depth + 1),
+        }
+    }
+
+    fn admit(&self, mkey: &Mkey, key: Key, depth: u8) -> Result<(), Violation> {
+        if mkey.context.is_free() {
+            if depth == 0 && self.who.right == Access::LOCAL_READ {
+                let text = format!("access through key {key}: it is free");
+                return Err(Violation::real(14, seen::SEND_FROM_FREE_KEY, text));
+            }
+            return self.refuse(14, key, "it is free");
+        }
+        if let Some(why) = mismatch(mkey, key, self.who) {
+            return self.refuse(14, key, why);
+        }
+        if self.survey {
+            return Ok(());
+        }
+        if mkey.undefined {
+            return self.refuse(17, key, "its contents are undefined since a UMR on it failed");
+        }
+        let local = if self.writes() { Access::LOCAL_WRITE } else { Access::LOCAL_READ };
+        let right = if depth == 0 { self.who.right } else { local };
+        if !mkey.context.access().contains(right) {
+            return self.refuse(14, key, format!("it lacks {right:?}"));
+        }
+        if let (Some(umr), Some(posted_at)) = (mkey.last_umr, self.who.posted_at) {
+            let same_qp = self.who.qpn == Some(umr.qpn);
+            // A peer may have had the key from a fenced send.
+            let fenced = umr.fenced && (same_qp || self.who.right.intersects(REMOTE));
+            let awaited = umr.confirmed_at.is_some_and(|at| at < posted_at);
+            if !fenced && !awaited && (same_qp || umr.enabled) {
+                return self.refuse(15, key, "neither a fence nor a CQE came after its UMR");
+            }
+        }
+        Ok(())
+    }
+
+    fn child(&mut self, klm: Klm, skip: u64, len: u64, depth: u8) -> Result<(), Violation> {
+        let key = Key(klm.key.get());
+        let result = match klm.addr.get().checked_add(skip) {
+            Some(addr) => self.key(key, addr, len, depth),
+            None => self.refuse(14, key, "the address overflows"),
+        };
+        if self.survey { Ok(()) } else { result }
+    }
+
+    fn pages(&mut self, mkey: &Mkey, key: Key, addr: u64, mut len: u64) -> Result<(), Violation> {
+        let shift = mkey.context.page_shift();
+        let page_bytes = 1u64 << shift;
+        let mut slot = ((addr >> shift) - (mkey.context.start_addr.get() >> shift)) as usize;
+        let mut skip = addr % page_bytes;
+        let right = if self.writes() { Mtt::WRITE } else { Mtt::READ };
+        while len > 0 {
+            let (mtt, take) = (mkey.table.get::<Mtt>(slot), len.min(page_bytes - skip));
+            let value = mtt.0.get();
+            if self.survey && slot < mkey.table.loaded_slots() {
+                if value & Mtt::PRESENT != 0 {
+                    self.survey_dma(mtt.addr().saturating_add(skip), take);
+                }
+            } else if value & right == 0 {
+                return self.refuse(12, key, format!("MTT {slot} ({value:#x}) lacks the right"));
+            } else if mtt.addr() % page_bytes != 0 {
+                let why = format!("MTT {slot} ({value:#x}) has stray bits below bit {shift}");
+                return self.refuse(12, key, why);
+            } else {
+                self.dma(key, mtt.addr() + skip, take)?;
+            }
+            (slot, skip, len) = (slot + 1, 0, len - take);
+        }
+        Ok(())
+    }
+
+    fn dma(&mut self, key: Key, addr: u64, len: u64) -> Result<(), Violation> {
+        if let Some((start, region)) = self.keys.iommu.range(..=addr).next_back()
+            && (addr - start).checked_add(len).is_some_and(|end| end <= region.len)
+            && (region.writable || !self.writes())
+        {
+            let host = region.host + (addr - start);
+            (self.visit)(Piece(host..host + len));
+            return Ok(());
+        }
+        self.refuse(12, key, format!("{len} bytes at DMA address {addr:#x} are not pinned for it"))
+    }
+
+    fn survey_dma(&mut self, addr: u64, len: u64) {
+        let end = addr.saturating_add(len);
+        let below = self.keys.iommu.range(..end).rev();
+        for (&start, region) in below.take_while(|(start, region)| *start + region.len > addr) {
+            let (from, to) = (addr.saturating_sub(start), region.len.min(end - start));
+            (self.visit)(Piece(region.host + from..region.host + to));
+        }
+    }
+
+    fn slots(
+        &mut self,
+        mkey: &Mkey,
+        key: Key,
+        offset: u64,
+        mut len: u64,
+        depth: u8,
+    ) -> Result<(), Violation> {
+        let slot_bytes = 1u64 << mkey.context.page_shift();
+        let mut skip = offset % slot_bytes;
+        for slot in (offset / slot_bytes) as usize..mkey.table.loaded_slots() {
+            let take = len.min(slot_bytes - skip);
+            self.child(mkey.table.get(slot), skip, take, depth)?;
+            (skip, len) = (0, len - take);
+            if len == 0 {
+                return Ok(());
+            }
+        }
+        self.refuse(14, key, "the access runs past its table")
+    }
+
+    /// A KLM list is walked as one cycle of a repeat block that has no header.
+    fn list(
+        &mut self,
+        mkey: &Mkey,
+        key: Key,
+        offset: u64,
+        mut len: u64,
+        depth: u8,
+    ) -> Result<(), Violation> {
+        let table = &mkey.table;
+        let header = table.repeat_header();
+        let (end_slot, cycles) = header.map_or((table.loaded_slots(), 1), |header| {
+            (usize::from(header.entries.get()) + 1, header.repeat_count.get().into())
+        });
+        let cycle_bytes = table.bytes_before(end_slot).max(1);
+        let mut position = table.seek(offset % cycle_bytes);
+        for cycle in offset / cycle_bytes..cycles {
+            let Some((first_slot, mut skip)) = position else { break };
+            for slot in first_slot..end_slot {
+                let klm: Klm = table.get(slot);
+                let strand: RepeatEntry = zerocopy::transmute!(klm);
+                let (bytes, stride) = match header {
+                    Some(_) => (strand.len.get().into(), strand.stride.get().into()),
+                    None => (u64::from(klm.len.get()), 0u64),
+                };
+                let take = len.min(bytes - skip);
+                self.child(klm, cycle * stride + skip, take, depth)?;
+                (skip, len) = (0, len - take);
+                if len == 0 {
+                    return Ok(());
+                }
+            }
+            position = Some((1, 0));
+        }
+        self.refuse(14, key, "the access runs past its table")
+    }
+}

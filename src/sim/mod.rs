@@ -1,0 +1,248 @@
+//! A strict software ConnectX, to test RDMA stacks on.
+//!
+//! The model reads a ring's real bytes after a real doorbell, moves real data through keys, and
+//! refuses what a card would refuse, by the rules in `docs/model.md`. It has no thread: it runs
+//! in [`Device::progress`], which a poll calls when it finds its CQ empty.
+//!
+//! ```
+//! use mlx5_umr::device::PinnedMemory;
+//! use mlx5_umr::sim::Sim;
+//! use mlx5_umr::wire::Access;
+//!
+//! let sim = Sim::ordinary();
+//! let memory = PinnedMemory::new(&sim.device(), 4096, 64, Access::REMOTE_READ)?;
+//! // The model plays the peer too.
+//! sim.read(memory.key(), memory.addr(), &mut [0; 4096])?;
+//! assert_eq!(sim.write(memory.key(), memory.addr(), b"no").unwrap_err().rule, 14);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod access;
+mod card;
+mod config;
+mod dma;
+mod fault;
+mod keys;
+mod live;
+mod objects;
+mod queue;
+mod report;
+mod ring;
+mod table;
+mod transfer;
+mod umr;
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use access::Accessor;
+use card::Card;
+pub use config::Config;
+pub use fault::Fault;
+pub use queue::{QpAttributes, QpState};
+pub use report::{KeyInfo, Message, Stats, Violation};
+pub use ring::QpSpec;
+
+use crate::device::Device;
+use crate::wire::{Access, Key, Syndrome};
+
+/// One protection domain of a software ConnectX. Clones are the same PD, and the last of them
+/// releases what the PD still has.
+#[derive(Clone)]
+pub struct Sim {
+    shared: Arc<Domain>,
+}
+
+struct Domain {
+    card: Arc<Mutex<Card>>,
+    config: Config,
+    pd: u32,
+}
+
+fn lock(card: &Mutex<Card>) -> MutexGuard<'_, Card> {
+    card.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Drop for Domain {
+    fn drop(&mut self) {
+        lock(&self.card).release_pd(self.pd);
+    }
+}
+
+impl fmt::Debug for Sim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sim").field("pd", &self.pd()).finish_non_exhaustive()
+    }
+}
+
+impl Sim {
+    /// A new card, and a PD on it.
+    pub fn new(config: Config) -> Self {
+        Self::on(Arc::new(Mutex::new(Card::new(config))), config)
+    }
+
+    /// The default card, as an ordinary process sees it.
+    pub fn ordinary() -> Self {
+        Self::new(Config::default())
+    }
+
+    /// The default card, on a function that may write MTTs.
+    pub fn privileged() -> Self {
+        Self::new(Config::privileged())
+    }
+
+    /// Another PD on the same card.
+    pub fn new_pd(&self) -> Self {
+        Self::on(self.shared.card.clone(), self.shared.config)
+    }
+
+    fn on(card: Arc<Mutex<Card>>, config: Config) -> Self {
+        let pd = lock(&card).new_number();
+        Self { shared: Arc::new(Domain { card, config, pd }) }
+    }
+
+    fn card(&self) -> MutexGuard<'_, Card> {
+        lock(&self.shared.card)
+    }
+
+    /// The PD's number.
+    pub fn pd(&self) -> u32 {
+        self.shared.pd
+    }
+
+    /// This PD as a device.
+    pub fn device(&self) -> Arc<dyn Device> {
+        Arc::new(self.clone())
+    }
+}
+
+/// The peer. It acts at once, with every check, and runs no WQE that waits. What it is refused is
+/// returned, and is not added to [`violations`](Sim::violations).
+impl Sim {
+    fn peer(&self, right: Access) -> Result<(MutexGuard<'_, Card>, Accessor), Violation> {
+        let card = self.card();
+        if card.fatal {
+            return Err(Violation::new(0, Syndrome::TransportRetries, "the device is dead"));
+        }
+        Ok((card, Accessor { pd: self.pd(), qpn: None, right, posted_at: Some(u64::MAX) }))
+    }
+
+    /// An RDMA read.
+    pub fn read(&self, rkey: Key, addr: u64, to: &mut [u8]) -> Result<(), Violation> {
+        let (card, who) = self.peer(Access::REMOTE_READ)?;
+        card.read(who, rkey, addr, to)
+    }
+
+    /// An RDMA write. One that is refused writes nothing.
+    pub fn write(&self, rkey: Key, addr: u64, from: &[u8]) -> Result<(), Violation> {
+        let (card, who) = self.peer(Access::REMOTE_WRITE)?;
+        card.check(who, rkey, addr, from.len() as u64)?;
+        card.write(who, rkey, addr, from)
+    }
+
+    /// A send with invalidate.
+    pub fn invalidate(&self, rkey: Key) -> Result<(), Violation> {
+        let (mut card, who) = self.peer(Access::empty())?;
+        card.keys.invalidate(who, rkey)
+    }
+
+    /// Takes the sends that were posted on queues from [`Device::create_queue`]. Such a queue has
+    /// no receive ring, so the peer receives for it, and keeps the last 1,024 of up to 16 MiB.
+    pub fn take_messages(&self) -> Vec<Message> {
+        self.card().inbox.drain(..).collect()
+    }
+}
+
+/// Timing and faults, for the whole card.
+impl Sim {
+    /// While the card is held, only [`step`](Self::step) executes WQEs.
+    pub fn hold(&self, held: bool) {
+        self.card().pace.held = held;
+    }
+
+    /// While completions are held, WQEs execute but no send CQE is written.
+    pub fn hold_completions(&self, held: bool) {
+        self.card().pace.completions_held = held;
+    }
+
+    /// Executes or flushes at most `wqes` WQEs, even on a held card, and says how many.
+    pub fn step(&self, wqes: u64) -> u64 {
+        self.card().run(wqes)
+    }
+
+    /// Makes the card slow: it takes at most `wqes` WQEs in every `every`-th call of `progress`.
+    /// `(u64::MAX, 1)` is full speed.
+    pub fn set_pace(&self, wqes: u64, every: u64) {
+        let pace = &mut self.card().pace;
+        (pace.wqes, pace.every) = (wqes, every.max(1));
+    }
+
+    /// While reads are delayed, the UMRs posted right behind an RDMA read take effect before it,
+    /// unless they are fenced against reads. Completions keep their order.
+    pub fn delay_reads(&self, delayed: bool) {
+        self.card().pace.late_reads = delayed;
+    }
+
+    /// Makes a fault strike once, on its next occasion.
+    pub fn inject(&self, fault: Fault) {
+        self.inject_after(0, fault);
+    }
+
+    /// Makes a fault strike once, after `occasions` of its occasions have passed.
+    pub fn inject_after(&self, occasions: u64, fault: Fault) {
+        self.card().faults.arm(fault, occasions);
+    }
+
+    /// Makes each of these faults strike on each of its occasions with a probability from 0 to 1.
+    /// The same seed and the same calls give the same faults.
+    pub fn set_fault_rates(&self, seed: u64, rates: &[(Fault, f64)]) {
+        self.card().faults.set_rates(seed, rates);
+    }
+
+    /// Withdraws the rates, and the faults that have not struck.
+    pub fn clear_faults(&self) {
+        self.card().faults.disarm();
+    }
+}
+
+/// Inspection, of the whole card.
+impl Sim {
+    /// The first 1,024 things that were refused or flagged. Injected faults are not among them.
+    pub fn violations(&self) -> Vec<Violation> {
+        self.card().log.kept.clone()
+    }
+
+    /// [`violations`](Self::violations), which then starts afresh.
+    pub fn take_violations(&self) -> Vec<Violation> {
+        std::mem::take(&mut self.card().log.kept)
+    }
+
+    /// The key with this index, whatever its tag.
+    pub fn key(&self, key: Key) -> Option<KeyInfo> {
+        self.card().keys.get(key).map(keys::Mkey::info)
+    }
+
+    /// The counts, with every doorbell rung so far.
+    pub fn stats(&self) -> Stats {
+        let mut card = self.card();
+        card.notice_doorbells();
+        Stats {
+            pending: card.qps.values().map(|qp| qp.pending_wqes()).sum(),
+            keys: card.keys.count() - card.keys.regions,
+            regions: card.keys.regions,
+            queues: card.qps.len() as u64,
+            pinned_bytes: card.keys.pinned_bytes,
+            violations: card.log.count,
+            faults: card.faults.struck,
+            ..card.stats
+        }
+    }
+
+    /// Whether a peer can reach any of these virtual addresses, through any live key or region
+    /// with a remote right. A key that a failed UMR left undefined counts as it was.
+    pub fn reaches(&self, addresses: Range<u64>) -> bool {
+        let card = self.card();
+        card.keys.reaches(card.max_depth(), addresses)
+    }
+}
