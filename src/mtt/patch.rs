@@ -141,10 +141,10 @@ impl<'a, E: Entry, F: Fn(u64) -> E> Patch<'a, E, F> {
         Self { new_len: Some(len_bytes), ..self }
     }
 
-    /// Widens the patch to the whole table, for a device that takes no offsets.
+    /// Widens the patch back to the first entry, for a device that takes no offsets.
     #[must_use]
-    pub fn whole(self, table_entries: u64) -> Self {
-        Self { sent: 0..table_entries.max(self.sent.end), next: 0, ..self }
+    pub fn widened_to_start(self) -> Self {
+        Self { sent: 0..self.sent.end, next: 0, ..self }
     }
 
     /// The block of the key's table at which the patch starts.

@@ -9,12 +9,13 @@ use super::{Error, Request, Staged, Transfer, Update};
 use crate::mtt::{self, Table};
 use crate::wire::{
     BLOCK_BYTES, BLOCK_OCTOWORDS, Block, Capabilities, CtrlSegment, DataSegment, Fence,
-    MAX_TABLE_BLOCKS, Mask, Mode, OCTOWORD_BYTES, Opcode, TABLE_ALIGN, UmrFlags, UmrHeader,
+    MAX_TABLE_BLOCKS, Mode, OCTOWORD_BYTES, Opcode, TABLE_ALIGN, UmrFlags, UmrHeader,
 };
 
 /// The blocks of a UMR's header, and of a whole UMR with no table.
 pub(super) const HEADER_BLOCKS: usize = size_of::<UmrHeader>() / BLOCK_BYTES;
 /// The blocks of a UMR that points to its table.
+#[cfg(feature = "std")]
 pub(super) const POINTER_BLOCKS: usize = HEADER_BLOCKS + 1;
 
 /// Writes WQEs into a send ring, with no allocation and no `std`.
@@ -245,12 +246,8 @@ impl<'ring> Encoder<'ring> {
             |ctrl, out| {
                 let (header, rest) = out.split_first_chunk_mut::<HEADER_BLOCKS>().expect("it fits");
                 let table_len = body(rest)?;
-                let (start, len) = (request.start, *request.len.get_or_insert(table_len));
-                if request.mask.contains(Mask::LEN)
-                    && start.checked_add(len.saturating_sub(1)).is_none()
-                {
-                    return Err(mtt::Error::KeyOverflow { start, len }.into());
-                }
+                request.check_extent(table_len)?;
+                request.len.get_or_insert(table_len);
                 let umr = request.umr_segment(placement, table.map_or(0, |(_, blocks)| blocks));
                 let mkc = request.context(table.map(|(mode, _)| mode));
                 *header = transmute!(UmrHeader { ctrl, umr, mkc });
@@ -302,6 +299,12 @@ impl<'ring> Encoder<'ring> {
         Mark { head: self.ring.head(), last: self.last, after_umr: self.after_umr }
     }
 
+    /// The state after the last doorbell, which may have been for a UMR.
+    #[cfg(feature = "std")]
+    pub(super) fn published_mark(&self) -> Mark {
+        Mark { head: self.ring.published(), last: self.last, after_umr: true }
+    }
+
     /// Takes back the WQEs appended since `mark`, but for those that are published.
     pub fn rewind(&mut self, mark: Mark) {
         if mark.head < self.ring.head() {
@@ -350,7 +353,7 @@ impl<'ring> Encoder<'ring> {
 }
 
 #[inline(always)]
-pub(super) fn within(what: &'static str, value: usize, limit: usize) -> Result<(), Error> {
+pub(crate) fn within(what: &'static str, value: usize, limit: usize) -> Result<(), Error> {
     if value > limit {
         return Err(Error::Limit { what, value: value as u64, limit: limit as u64 });
     }

@@ -52,6 +52,19 @@ impl Limits {
         self.check_offset(request.offset_blocks)
     }
 
+    /// Checks all that could stop a request between its first chunk and its last.
+    #[cfg(feature = "std")]
+    pub fn check_whole<T>(&self, request: &Request, table: &T) -> Result<(), Error>
+    where
+        T: mtt::Table + Clone,
+    {
+        self.check(request, Some(table.mode()))?;
+        if table.blocks() > self.inline_blocks {
+            self.check_offset(request.offset_blocks + table.blocks() as u64 - 1)?;
+        }
+        request.check_extent(table.check()?)
+    }
+
     /// Checks that a WQE can carry this offset.
     #[inline(always)]
     pub fn check_offset(&self, blocks: u64) -> Result<(), Error> {

@@ -1,6 +1,7 @@
 //! What a UMR asks of a key, apart from its table. Building one touches no queue.
 
-use crate::mtt::Table;
+use super::Error;
+use crate::mtt::{self, Table};
 use crate::wire::{
     Access, BLOCK_OCTOWORDS, Capabilities, CtrlSegment, Fence, Key, Mask, MkeyContext, Mode,
     UmrFlags, UmrSegment,
@@ -244,6 +245,16 @@ impl Request {
     pub fn solicited(mut self) -> Self {
         self.delivery.events |= CtrlSegment::SOLICITED;
         self
+    }
+
+    /// Checks that the key ends within the address space.
+    #[inline(always)]
+    pub(super) fn check_extent(&self, table_len: u64) -> Result<(), Error> {
+        let (start, len) = (self.start, self.len.unwrap_or(table_len));
+        if self.mask.contains(Mask::LEN) && start.checked_add(len.saturating_sub(1)).is_none() {
+            return Err(mtt::Error::KeyOverflow { start, len }.into());
+        }
+        Ok(())
     }
 
     /// The UMR segment for a table of `table_blocks`, which the encoder has checked to fit.

@@ -35,6 +35,8 @@ pub(super) struct Ring<'a> {
     tail: u64,
     /// Blocks that are kept back.
     reserve: usize,
+    /// The QP is gone, and the memory may be too.
+    closed: bool,
     /// A WQE that wraps is built here first.
     spill: [Block; WQE_BLOCKS],
     memory: PhantomData<&'a mut [Block]>,
@@ -68,6 +70,7 @@ impl<'a> Ring<'a> {
             published: at,
             tail: at,
             reserve: 0,
+            closed: false,
             spill: [Block::ZERO; WQE_BLOCKS],
             memory: PhantomData,
         })
@@ -92,7 +95,8 @@ impl<'a> Ring<'a> {
     /// The blocks that new WQEs may take.
     #[inline]
     pub fn room(&self) -> usize {
-        (self.blocks - (self.head - self.tail) as usize).saturating_sub(self.reserve)
+        let free = if self.closed { 0 } else { self.blocks - (self.head - self.tail) as usize };
+        free.saturating_sub(self.reserve)
     }
 
     #[inline]
@@ -102,8 +106,9 @@ impl<'a> Ring<'a> {
 
     #[inline]
     fn block_ptr(&self, position: u64) -> NonNull<Block> {
-        // SAFETY: a slot is less than `self.blocks`.
-        unsafe { self.base.add(self.slot(position)) }
+        let block = self.base.as_ptr().wrapping_add(self.slot(position));
+        // SAFETY: a slot is less than `self.blocks`, so the address is within the ring's.
+        unsafe { NonNull::new_unchecked(block) }
     }
 
     /// Has `build` write a WQE of `blocks`, and appends it unless that fails.
@@ -140,6 +145,9 @@ impl<'a> Ring<'a> {
 
     #[inline]
     fn full(&self, needed: usize) -> Error {
+        if self.closed {
+            return Error::Dead;
+        }
         Error::Full { what: "ring blocks", needed, free: self.room() }
     }
 
@@ -181,7 +189,8 @@ impl<'a> Ring<'a> {
     #[inline]
     pub fn find(&self, index: u16) -> Option<u64> {
         let position = self.tail + u64::from(index.wrapping_sub(self.index(self.tail)));
-        (position < self.published && self.ctrl(position).index() == index).then_some(position)
+        let outstanding = position < self.published && !self.closed;
+        (outstanding && self.ctrl(position).index() == index).then_some(position)
     }
 
     /// Notes that the device is about to be told of everything appended.
@@ -208,6 +217,20 @@ impl Ring<'_> {
     #[inline]
     pub fn tail(&self) -> u64 {
         self.tail
+    }
+
+    pub fn check_room(&self, blocks: usize) -> Result<(), Error> {
+        if blocks <= self.room() { Ok(()) } else { Err(self.full(blocks)) }
+    }
+
+    /// Refuses all further WQEs, and stops looking at the old ones.
+    pub fn close(&mut self) {
+        (self.closed, self.clear_to) = (true, 0);
+    }
+
+    #[inline]
+    pub fn is_closed(&self) -> bool {
+        self.closed
     }
 
     /// Keeps `blocks` back from new WQEs.

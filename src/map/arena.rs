@@ -1,0 +1,280 @@
+//! A growing region of equal slots under one rkey.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::task::Poll;
+use std::time::Instant;
+
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::buffer::device_id;
+use super::scatter::READ_ONLY;
+use super::{Buffer, Direction, Error, Refused, Window};
+use crate::mkey::Mkey;
+use crate::mtt::{self, Entry, Ksms, MIN_PAGE_SHIFT, Patch};
+use crate::umr::{self, Batch, Nic, Queue, QueueConfig, Token};
+use crate::wire::{Access, Key, KeySpec, Klm, Ksm, Mode};
+
+/// Equal slots under one rkey that never changes, while peers go on using it.
+///
+/// Slot `n` starts at address `n` times the slot size. Changes are posted on a queue of the
+/// arena's own, and hold once [`poll`](Self::poll) or [`wait`](Self::wait) says so. If one fails,
+/// the key is revoked, and only [`close`](Self::close) is left. Dropping the arena closes it.
+///
+/// Each change also writes up to three neighbours on either side again as they are. On a device
+/// that takes no offsets, it writes all the slots before it too.
+#[derive(Debug)]
+pub struct Arena {
+    queue: Queue,
+    /// The arena's key, and the one that holes name, which is never enabled.
+    keys: Option<(Mkey, Mkey)>,
+    nic: Nic,
+    rkey: Key,
+    access: Access,
+    shift: u8,
+    capacity: usize,
+    /// Our copy of the device's table, and the memory behind each entry.
+    table: Vec<Klm>,
+    slots: Vec<Option<Buffer>>,
+    /// Memory that is out of reach once a token is done.
+    displaced: VecDeque<(Token, Buffer)>,
+    failure: Option<umr::Error>,
+}
+
+impl Arena {
+    /// An empty arena with room for `slots` slots of `slot_bytes`, a power of two from 4 KiB to
+    /// 2 GiB.
+    pub fn new(
+        nic: &Nic,
+        slots: u32,
+        slot_bytes: u64,
+        direction: Direction,
+    ) -> Result<Self, Error> {
+        let (shift, min, max) =
+            (slot_bytes.trailing_zeros() as u8, MIN_PAGE_SHIFT, Ksms::MAX_SHIFT);
+        if !slot_bytes.is_power_of_two() {
+            return Err(Error::Unfit("an arena's slot size is a power of two from 4 KiB to 2 GiB"));
+        }
+        if !(min..=max).contains(&shift) {
+            return Err(mtt::Error::PageShift { shift, min, max }.into());
+        }
+        let as_ksm = nic.support().ksm && shift >= nic.capabilities().min_page_shift;
+        let key =
+            nic.create_key(if as_ksm { KeySpec::ksm(slots, shift) } else { KeySpec::klm(slots) })?;
+        let hole = nic.create_key(KeySpec::klm(1))?;
+
+        let (capacity, defaults) = (slots as usize, QueueConfig::default());
+        let staging_bytes = defaults.staging_bytes.min(2 * capacity * size_of::<Klm>());
+        let queue = Queue::new(nic, &QueueConfig { ring_blocks: 256, staging_bytes, ..defaults })?;
+        let limit = queue.max_table_blocks().saturating_mul(Mode::Klm.block_entries());
+        umr::within("without table offsets, the number of slots in an arena", capacity, limit)?;
+        Ok(Self {
+            queue,
+            rkey: key.key().next_tag(),
+            keys: Some((key, hole)),
+            nic: nic.clone(),
+            access: direction.access(),
+            shift,
+            capacity,
+            table: Vec::new(),
+            slots: Vec::new(),
+            displaced: VecDeque::new(),
+            failure: None,
+        })
+    }
+
+    /// The rkey. It works from the first append on.
+    pub fn rkey(&self) -> Key {
+        self.rkey
+    }
+
+    /// Adds `buffer`, a whole number of slots long, at the end.
+    pub fn append(&mut self, buffer: Buffer) -> Result<(), Refused<Buffer>> {
+        self.write(self.table.len(), buffer, self.capacity)
+    }
+
+    /// Puts `buffer`, a whole number of slots long, in the place of the slots from `first` on.
+    pub fn replace(&mut self, first: usize, buffer: Buffer) -> Result<(), Refused<Buffer>> {
+        self.write(first, buffer, self.table.len())
+    }
+
+    /// Turns slots into holes, which a peer gets an error for touching.
+    pub fn clear(&mut self, slots: Range<usize>) -> Result<(), Error> {
+        if !self.nic.support().holes {
+            return Err(umr::Error::Unsupported("holes in a live key").into());
+        }
+        let holes =
+            self.table.get(slots.clone()).ok_or_else(|| outside(&slots, self.table.len()))?;
+        let hole = self.keys.as_ref().map_or(Key(0), |(_, hole)| hole.key());
+        let holes: Vec<_> = holes.iter().map(|entry| entry.zapped(hole)).collect();
+        self.post(slots.start, &holes)?;
+        slots.for_each(|slot| self.set(slot, None));
+        Ok(())
+    }
+
+    /// The arena as one range, once every change so far holds.
+    pub fn poll(&mut self) -> Poll<Result<Window, Error>> {
+        self.failure.map_or(Ok(()), Err)?;
+        self.queue.poll(self.queue.everything()).map(|outcome| Ok(outcome.map(|()| self.window())?))
+    }
+
+    /// Polls until every change so far holds, or the deadline has passed.
+    pub fn wait(&mut self, deadline: Instant) -> Result<Window, Error> {
+        self.failure.map_or(Ok(()), Err)?;
+        self.queue.wait(self.queue.everything(), deadline)?;
+        Ok(self.window())
+    }
+
+    /// Gives back the memory of one slot that was replaced or cleared, oldest first, if the
+    /// device has confirmed that.
+    pub fn reclaim(&mut self) -> Option<Buffer> {
+        let (token, _) = self.displaced.front().filter(|_| self.failure.is_none())?;
+        let done = self.queue.poll(*token) == Poll::Ready(Ok(()));
+        done.then(|| self.displaced.pop_front()).flatten().map(|(_, buffer)| buffer)
+    }
+
+    /// Destroys the key, and gives back the memory of every slot, then what was not reclaimed.
+    /// If the device does not confirm, the memory is leaked.
+    pub fn close(mut self) -> Result<Vec<Buffer>, Error> {
+        self.tear_down()
+    }
+
+    fn tear_down(&mut self) -> Result<Vec<Buffer>, Error> {
+        let displaced = self.displaced.drain(..).map(|(_, buffer)| buffer);
+        let buffers = self.slots.drain(..).flatten().chain(displaced).collect();
+        let Some((key, hole)) = self.keys.take() else { return Ok(buffers) };
+        if self.queue.shut_down().is_err() {
+            std::mem::forget(key);
+        } else if key.destroy().is_ok() {
+            return Ok(buffers);
+        }
+        // The hole's index must not be given out again while a table names it.
+        std::mem::forget((hole, buffers));
+        Err(Error::Quarantined)
+    }
+
+    fn window(&self) -> Window {
+        Window { addr: 0, len: (self.table.len() as u64) << self.shift, key: self.rkey }
+    }
+
+    fn write(
+        &mut self,
+        first: usize,
+        mut buffer: Buffer,
+        limit: usize,
+    ) -> Result<(), Refused<Buffer>> {
+        let posted = self
+            .entries(first, &buffer, limit)
+            .and_then(|entries| self.post(first, &entries).map(|()| entries.len()));
+        match posted {
+            Ok(count) => {
+                (first..first + count)
+                    .for_each(|slot| self.set(slot, Some(buffer.split_to(1 << self.shift))));
+                Ok(())
+            }
+            Err(error) => Err(Refused::new(error, buffer)),
+        }
+    }
+
+    fn entries(&self, first: usize, buffer: &Buffer, limit: usize) -> Result<Vec<Klm>, Error> {
+        let (len, slot_bytes) = (buffer.len(), 1 << self.shift);
+        if buffer.device_id() != device_id(self.nic.device()) {
+            return Err(umr::Error::Foreign("buffer").into());
+        }
+        if !buffer.access().contains(self.access & Access::LOCAL_WRITE) {
+            return Err(READ_ONLY);
+        }
+        if len == 0 || !len.is_multiple_of(slot_bytes) {
+            let (what, unit) = ("the buffer's length", slot_bytes as usize);
+            return Err(umr::Error::Unaligned { what, value: len, unit }.into());
+        }
+        let slots = first..first.saturating_add((len >> self.shift) as usize);
+        if slots.end > limit {
+            return Err(outside(&slots, limit));
+        }
+        let entry = |offset| Klm::new(buffer.addr() + offset, slot_bytes as u32, buffer.lkey());
+        Ok((0..len).step_by(slot_bytes as usize).map(entry).collect())
+    }
+
+    /// Posts new entries and notes them. An error means that the device has heard nothing.
+    fn post(&mut self, first: usize, entries: &[Klm]) -> Result<(), Error> {
+        self.failure.map_or(Ok(()), Err)?;
+        let _ = self.queue.status(self.queue.everything())?;
+        let (key, _) = self.keys.as_mut().ok_or(umr::Error::Dead)?;
+        let slots = self.table.len().max(first + entries.len());
+        let grown_to = (slots > self.table.len()).then_some((slots as u64) << self.shift);
+        let change =
+            Change { first, entries, table: &self.table, slots, grown_to, access: self.access };
+
+        let before = self.queue.everything();
+        let posted = self.queue.post(|batch| match key.spec().mode {
+            Mode::Ksm => change.post::<Ksm>(batch, key),
+            _ => change.post::<Klm>(batch, key),
+        });
+        match posted {
+            Err(error) if self.queue.everything() == before => return Err(error.into()),
+            Err(error) => {
+                // Part of the change may have happened, so the key must go.
+                self.failure = Some(error);
+                // SAFETY: the arena keeps the key until the QP is gone.
+                let _ = self.queue.post(|batch| unsafe { batch.invalidate(key) });
+            }
+            Ok(_) => {}
+        }
+        self.table.resize(slots, Klm::default());
+        self.table[first..][..entries.len()].copy_from_slice(entries);
+        self.slots.resize_with(slots, || None);
+        Ok(())
+    }
+
+    fn set(&mut self, slot: usize, buffer: Option<Buffer>) {
+        let old = std::mem::replace(&mut self.slots[slot], buffer);
+        self.displaced.extend(old.map(|old| (self.queue.everything(), old)));
+    }
+}
+
+impl Drop for Arena {
+    fn drop(&mut self) {
+        // Whoever needs to know calls `close`.
+        let _ = self.tear_down();
+    }
+}
+
+struct Change<'a> {
+    first: usize,
+    entries: &'a [Klm],
+    table: &'a [Klm],
+    slots: usize,
+    grown_to: Option<u64>,
+    access: Access,
+}
+
+impl Change<'_> {
+    /// `E` has a KLM's layout.
+    fn post<E: Entry>(
+        &self,
+        batch: &mut Batch<'_, Queue>,
+        key: &mut Mkey,
+    ) -> Result<(), umr::Error> {
+        let [entries, table] = [self.entries, self.table]
+            .map(|klms| <[E]>::ref_from_bytes(klms.as_bytes()).expect("the layouts are the same"));
+        let current = |index| table[index as usize];
+        let mut patch = Patch::write(self.first as u64, entries, self.slots as u64, current)?;
+        if let Some(len_bytes) = self.grown_to {
+            patch = patch.resize(len_bytes);
+        }
+        // SAFETY: the arena keeps the key until the QP is gone, and each buffer until the device
+        // has confirmed its replacement or the key's end. `table` is what it has posted.
+        unsafe {
+            match key.is_live() {
+                true => batch.update(key, patch),
+                false => batch.register(key, patch, self.access).map(drop),
+            }
+        }
+    }
+}
+
+fn outside(slots: &Range<usize>, limit: usize) -> Error {
+    Error::OutOfRange { start: slots.start as u64, end: slots.end as u64, limit: limit as u64 }
+}

@@ -1,0 +1,177 @@
+//! Registered memory with one owner.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::Error;
+use crate::device::{Device, PinnedMemory};
+use crate::mtt::{self, Sge};
+use crate::umr::Nic;
+use crate::wire::{Access, Key, Klm};
+
+/// A range of registered memory that nobody else owns, as a `Box<[u8]>` is of ordinary memory.
+///
+/// Splitting a buffer copies nothing. The registration ends when its last piece is dropped.
+#[derive(Debug)]
+pub struct Buffer {
+    region: Arc<Region>,
+    addr: u64,
+    len: u64,
+}
+
+#[derive(Debug)]
+struct Region {
+    lkey: Key,
+    access: Access,
+    backing: Backing,
+    /// Keeps the device's address from being reused while it identifies this region's PD.
+    device: Arc<dyn Device>,
+}
+
+#[derive(Debug)]
+enum Backing {
+    Own(PinnedMemory),
+    Foreign { _owner: Box<dyn Any + Send + Sync> },
+}
+
+impl Buffer {
+    /// Allocates and registers `len` zeroed bytes. The region has no remote rights of its own.
+    pub fn new(nic: &Nic, len: usize) -> Result<Self, Error> {
+        Self::aligned(nic, len, 1)
+    }
+
+    /// As [`new`](Self::new), at a multiple of `align`, a power of two.
+    pub fn aligned(nic: &Nic, len: usize, align: usize) -> Result<Self, Error> {
+        if len == 0 {
+            return Err(mtt::Error::Empty.into());
+        }
+        let (device, access) = (nic.device().clone(), Access::LOCAL_WRITE);
+        let memory = PinnedMemory::new(&device, len, align, access)?;
+        let (addr, lkey) = (memory.addr(), memory.key());
+        let region = Region { lkey, access, backing: Backing::Own(memory), device };
+        Ok(Self { region: Arc::new(region), addr, len: len as u64 })
+    }
+
+    /// Wraps `len` bytes at `addr` within a region that the caller has registered with `access`,
+    /// such as an `ibv_mr` over a GPU's dma-buf. We map it, and never read, write or copy it.
+    ///
+    /// `owner` is dropped after the last piece of the buffer, once no key reaches the memory.
+    ///
+    /// # Safety
+    ///
+    /// `lkey` is a region of the PD of `nic` that holds the range for as long as `owner` lives.
+    /// While a piece is mapped, nothing relies on it in a way that the mapping's rights break.
+    pub unsafe fn foreign(
+        nic: &Nic,
+        addr: u64,
+        len: u64,
+        lkey: Key,
+        access: Access,
+        owner: impl Any + Send + Sync,
+    ) -> Result<Self, Error> {
+        if len == 0 {
+            return Err(mtt::Error::Empty.into());
+        }
+        addr.checked_add(len).ok_or(mtt::Error::AddressOverflow { index: 0, addr, len })?;
+        let (backing, device) =
+            (Backing::Foreign { _owner: Box::new(owner) }, nic.device().clone());
+        Ok(Self { region: Arc::new(Region { lkey, access, backing, device }), addr, len })
+    }
+
+    /// The address of the first byte within [`lkey`](Self::lkey).
+    #[inline]
+    pub fn addr(&self) -> u64 {
+        self.addr
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    /// Whether everything has been split off.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The key of the whole region, for the caller's own work requests.
+    #[inline]
+    pub fn lkey(&self) -> Key {
+        self.region.lkey
+    }
+
+    /// Splits off and returns the first `len` bytes.
+    ///
+    /// # Panics
+    ///
+    /// If the buffer is shorter.
+    #[must_use]
+    pub fn split_to(&mut self, len: u64) -> Self {
+        assert!(len <= self.len, "cannot split {len} bytes off a buffer of {}", self.len);
+        let front = Self { region: self.region.clone(), addr: self.addr, len };
+        (self.addr, self.len) = (self.addr + len, self.len - len);
+        front
+    }
+
+    /// The contents, unless the memory is foreign.
+    pub fn bytes(&self) -> Option<&[u8]> {
+        // SAFETY: the range is ours alone. While a peer may write it, it is in a mapper or an
+        // arena, which then hands out no reference to it.
+        self.host().map(|bytes| unsafe { bytes.as_ref() })
+    }
+
+    /// The contents for writing, unless the memory is foreign.
+    pub fn bytes_mut(&mut self) -> Option<&mut [u8]> {
+        // SAFETY: as in `bytes`, and the same goes while a peer may read.
+        self.host().map(|mut bytes| unsafe { bytes.as_mut() })
+    }
+
+    fn host(&self) -> Option<NonNull<[u8]>> {
+        let (memory, offset) = self.own()?;
+        // SAFETY: every piece lies within its region.
+        let first = unsafe { memory.as_ptr().cast::<u8>().add(offset as usize) };
+        Some(NonNull::slice_from_raw_parts(first, self.len as usize))
+    }
+
+    fn own(&self) -> Option<(&PinnedMemory, u64)> {
+        match &self.region.backing {
+            Backing::Own(memory) => Some((memory, self.addr - memory.addr())),
+            Backing::Foreign { .. } => None,
+        }
+    }
+
+    pub(super) fn dma_addr(&self) -> Option<u64> {
+        let (memory, offset) = self.own()?;
+        Some(memory.dma_addr()? + offset)
+    }
+
+    #[inline]
+    pub(super) fn access(&self) -> Access {
+        self.region.access
+    }
+
+    #[inline]
+    pub(super) fn device_id(&self) -> usize {
+        device_id(&self.region.device)
+    }
+}
+
+/// Tells devices apart, for as long as they live.
+#[inline]
+pub(super) fn device_id(device: &Arc<dyn Device>) -> usize {
+    Arc::as_ptr(device).addr()
+}
+
+/// A range as entries of at most 2 GiB. An empty one gives one entry, for the planner to refuse.
+#[inline]
+pub(super) fn pieces(addr: u64, len: u64, lkey: Key) -> impl Iterator<Item = Sge> {
+    let max = u64::from(Klm::MAX_LEN);
+    (0..len.div_ceil(max).max(1)).map(move |piece| {
+        let offset = piece * max;
+        Sge::new(addr + offset, (len - offset).min(max) as u32, lkey)
+    })
+}

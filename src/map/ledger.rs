@@ -1,0 +1,358 @@
+//! From a list to posted UMRs: the plan, a slot, its keys and their tables. The same steps serve
+//! the dedicated queue and a data QP.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::bounce::{self, Bounce};
+use super::options::REMOTE;
+use super::plan::Node;
+use super::slot::{Holder, Inbox, Phase, Posted, Slot, Ticket};
+use super::{Counters, Error, Format, Mapping, Options, Plan, Planner, Scatter, Window};
+use crate::mkey::{Mkey, Pool};
+use crate::mtt::{Extent, Klms, Ksms, Pages, Repeat, Sge, Strand, Table};
+use crate::umr::{self, Batch, Nic, Post};
+use crate::wire::{Access, KeySpec};
+
+/// A list to map: one that we will own, or one that the caller vouches for.
+pub(super) enum Source<'a> {
+    Owned(&'a mut Scatter),
+    Raw(&'a [Sge]),
+}
+
+impl Source<'_> {
+    #[inline]
+    pub fn fragments(&self) -> &[Sge] {
+        match self {
+            Self::Owned(list) => list.fragments(),
+            Self::Raw(list) => list,
+        }
+    }
+
+    #[inline]
+    pub fn owner(&self) -> Option<&Scatter> {
+        match self {
+            Self::Owned(list) => Some(list),
+            Self::Raw(_) => None,
+        }
+    }
+}
+
+/// Everything of a mapper but its queues.
+#[derive(Debug)]
+pub(super) struct Ledger {
+    pub nic: Nic,
+    pub slots: Vec<Slot>,
+    pub vacant: Vec<usize>,
+    pub pool: Pool,
+    pub planner: Planner,
+    pub counters: Counters,
+    pub inbox: Arc<Inbox>,
+    /// The slots whose invalidations can be posted, their bytes, and since when the first waits.
+    pub dirty: VecDeque<usize>,
+    pub dirty_bytes: u64,
+    pub dirty_since: Option<Instant>,
+    /// The DMA addresses of the last list planned.
+    dma: Vec<Extent>,
+}
+
+impl Ledger {
+    pub fn new(nic: &Nic) -> Self {
+        let planner = Planner::new(nic.capabilities(), nic.support());
+        let (slots, vacant, pool, counters, inbox, dirty, dma) = Default::default();
+        let (nic, dirty_bytes, dirty_since) = (nic.clone(), 0, None);
+        Self {
+            nic,
+            slots,
+            vacant,
+            pool,
+            planner,
+            counters,
+            inbox,
+            dirty,
+            dirty_bytes,
+            dirty_since,
+            dma,
+        }
+    }
+
+    /// The slot that a handle stands for.
+    #[inline]
+    #[track_caller]
+    pub fn index(&self, ticket: &Ticket) -> usize {
+        assert!(Arc::ptr_eq(&ticket.inbox, &self.inbox), "the mapping is another mapper's");
+        ticket.slot
+    }
+
+    #[inline(always)]
+    pub fn plan(
+        &mut self,
+        fragments: &[Sge],
+        owner: Option<&Scatter>,
+        mut options: Options,
+        max_table_blocks: usize,
+    ) -> Result<Plan, Error> {
+        self.dma.clear();
+        if let Some(list) = owner {
+            list.check(&self.nic, options.direction.access())?;
+            options.expose_region &= list.allows(options.direction.access() & REMOTE);
+            if self.nic.support().mtt {
+                list.dma_extents(&mut self.dma);
+            }
+        }
+        self.planner.max_table_blocks = max_table_blocks;
+        self.planner.plan(fragments, &self.dma, &options)
+    }
+
+    /// The keys that the last plan takes, children first.
+    pub fn key_specs(&self, plan: &Plan) -> Vec<KeySpec> {
+        match plan.keys {
+            0 => Vec::new(),
+            1 => vec![plan.key_spec()],
+            _ => self.planner.nodes.iter().map(Node::key_spec).collect(),
+        }
+    }
+
+    /// Gives a vacant slot the keys for the last plan, or for its fallback.
+    #[inline(always)]
+    pub fn open(&mut self, mut plan: Plan, options: Options) -> Result<usize, Error> {
+        let index = self.vacant.pop().unwrap_or_else(|| self.add_slot(plan, options));
+        let taken = match plan.keys {
+            0 => Ok(()),
+            1 => self.take_key(index, plan.key_spec()).or_else(|exhausted| {
+                plan = self.planner.fallback(plan).ok_or(exhausted)?;
+                self.take_key(index, plan.key_spec())
+            }),
+            _ => (0..plan.keys)
+                .try_for_each(|node| self.take_key(index, self.planner.nodes[node].key_spec())),
+        };
+        let slot = &mut self.slots[index];
+        (slot.plan, slot.options, slot.exposed) = (plan, options, options.direction.access());
+        (slot.phase, slot.holder, slot.posted) = (Phase::Mapped, Holder::Mapping, Posted::Ended);
+        (slot.failure, slot.retried, slot.qp) = (None, false, None);
+        taken.map(|()| index).inspect_err(|_| self.abandon(index))
+    }
+
+    #[inline(always)]
+    fn take_key(&mut self, index: usize, need: KeySpec) -> Result<(), Error> {
+        let exhausted = Error::Exhausted { mode: need.mode, entries: need.entries };
+        self.slots[index].keys.push(self.pool.take(&need).ok_or(exhausted)?);
+        Ok(())
+    }
+
+    #[cold]
+    fn add_slot(&mut self, plan: Plan, options: Options) -> usize {
+        self.slots.push(Slot {
+            phase: Phase::Vacant,
+            holder: Holder::Nobody,
+            posted: Posted::Ended,
+            failure: None,
+            retried: false,
+            qp: None,
+            exposed: Access::empty(),
+            window: Window::default(),
+            plan,
+            options,
+            keys: Vec::with_capacity(1),
+            list: None,
+            displaced: None,
+            bounce: None,
+            ticket: None,
+        });
+        self.vacant.reserve(self.slots.len());
+        self.dirty.reserve(self.slots.len() - self.dirty.len());
+        self.slots.len() - 1
+    }
+
+    /// Undoes `open`, for a slot of which the device has heard nothing.
+    #[cold]
+    pub fn abandon(&mut self, index: usize) {
+        self.slots[index].holder = Holder::Nobody;
+        self.clean(index);
+    }
+
+    /// Adds the UMRs for the slot just opened to `batch`: all of them or, unless the batch has
+    /// had to submit some, none.
+    ///
+    /// # Safety
+    ///
+    /// The list's memory is the mapping's until its slot is clean.
+    #[inline(always)]
+    pub unsafe fn load<Q: Post>(
+        &mut self,
+        index: usize,
+        source: Source<'_>,
+        batch: &mut Batch<'_, Q>,
+    ) -> Result<(), Error> {
+        let slot = &mut self.slots[index];
+        let (plan, access, base) = (&slot.plan, slot.exposed, slot.options.base);
+        let fragments = self.planner.merged(source.fragments());
+        let (addr, key) = match (slot.keys.as_mut_slice(), plan.format) {
+            ([], Format::Direct) => (fragments[0].addr, fragments[0].lkey),
+            ([], _) => {
+                let Source::Owned(list) = source else { return Err(bounce::FOREIGN) };
+                let bounce = Bounce::new(&self.nic, list, plan.len, access)?;
+                let Window { addr, key, .. } = bounce.window();
+                slot.bounce = Some(Box::new(bounce));
+                (addr, key)
+            }
+            ([key], _) => {
+                let tables = Tables { planner: &self.planner, fragments, dma: &self.dma, base };
+                // SAFETY: the slot keeps the key until its requests have ended, and the caller's
+                // promise covers the memory.
+                (unsafe { tables.put(plan, batch, key, Some(access)) }?, key.key())
+            }
+            (keys, _) => {
+                let (planner, start) = (&mut self.planner, base.unwrap_or(0));
+                // SAFETY: as above.
+                batch.whole_or_nothing(|batch| unsafe {
+                    load_nested(planner, source.fragments(), keys, start, access, batch)
+                })?;
+                (start, keys[keys.len() - 1].key())
+            }
+        };
+        slot.window = Window { addr, len: slot.plan.len, key };
+        Ok(())
+    }
+
+    /// Adds the UMRs that point a slot's one key at the last list planned, and returns the key's
+    /// new first address.
+    ///
+    /// # Safety
+    ///
+    /// As for `load`.
+    pub unsafe fn reload<Q: Post>(
+        &mut self,
+        index: usize,
+        plan: &Plan,
+        list: &[Sge],
+        batch: &mut Batch<'_, Q>,
+    ) -> Result<u64, umr::Error> {
+        let (slot, fragments) = (&mut self.slots[index], self.planner.merged(list));
+        let tables =
+            Tables { planner: &self.planner, fragments, dma: &self.dma, base: slot.options.base };
+        // SAFETY: as in `load`.
+        unsafe { tables.put(plan, batch, &mut slot.keys[0], None) }
+    }
+
+    /// Counts a loaded slot, and makes its handle.
+    #[inline(always)]
+    pub fn issue(&mut self, index: usize) -> Mapping {
+        let slot = &mut self.slots[index];
+        self.counters.formats[slot.plan.format as usize] += 1;
+        self.counters.nested += u64::from(slot.keys.len() > 1);
+        self.counters.tag_wraps += slot.keys.last().map_or(0, |key| (key.key().tag() == 0).into());
+        let new = || Box::new(Ticket { slot: index, inbox: self.inbox.clone() });
+        Mapping(slot.ticket.take().unwrap_or_else(new))
+    }
+
+    /// Queues a slot's invalidation.
+    #[inline]
+    pub fn soil(&mut self, index: usize) {
+        self.slots[index].phase = Phase::Dirty;
+        self.dirty.push_back(index);
+        self.dirty_bytes = self.dirty_bytes.saturating_add(self.slots[index].plan.len);
+    }
+
+    /// Notes that nothing reaches a slot's buffers, and that its keys, if it has any, are free.
+    #[inline(always)]
+    pub fn clean(&mut self, index: usize) {
+        let slot = &mut self.slots[index];
+        while let Some(key) = slot.keys.pop() {
+            self.pool.give(key);
+        }
+        (slot.phase, slot.posted) = (Phase::Clean, Posted::Ended);
+        if slot.holder == Holder::Nobody {
+            self.vacate(index);
+        }
+    }
+
+    /// Empties a clean slot, and returns its list.
+    #[inline(always)]
+    pub fn vacate(&mut self, index: usize) -> Option<Scatter> {
+        let slot = &mut self.slots[index];
+        slot.phase = Phase::Vacant;
+        self.vacant.push(index);
+        if let Some(mut displaced) = slot.displaced.take() {
+            slot.list.get_or_insert_default().append(&mut displaced);
+        }
+        slot.list.take()
+    }
+}
+
+/// What the tables of a plan are made from.
+struct Tables<'a> {
+    planner: &'a Planner,
+    fragments: &'a [Sge],
+    dma: &'a [Extent],
+    base: Option<u64>,
+}
+
+impl Tables<'_> {
+    /// Registers `key` with `access`, or without it replaces the key's table. Returns the key's
+    /// first address.
+    #[inline(always)]
+    unsafe fn put<Q: Post>(
+        &self,
+        plan: &Plan,
+        batch: &mut Batch<'_, Q>,
+        key: &mut Mkey,
+        access: Option<Access>,
+    ) -> Result<u64, umr::Error> {
+        macro_rules! put {
+            ($table:expr) => {{
+                let table = $table;
+                // SAFETY: the caller's promise.
+                unsafe {
+                    match access {
+                        Some(access) => batch.register(key, table, access).map(drop),
+                        None => batch.replace(key, table),
+                    }
+                }
+                .map(|()| table.start())
+            }};
+        }
+        let (list, start) = (self.fragments, self.base.unwrap_or(0));
+        match plan.format {
+            Format::Mtt => put!(Pages::best(self.dma, self.base, &self.planner.caps)?),
+            Format::Ksm => put!(Ksms::spanning(list, key.spec().page_shift)?.at(start)?),
+            Format::Repeat => {
+                let Sge { addr, len, lkey } = list[0];
+                let skip = list.get(1).map_or(0, |second| (second.addr - addr) as u32 - len);
+                let strand = [Strand { addr, len, skip, lkey }];
+                put!(Repeat::new(&strand, list.len() as u32).at(start))
+            }
+            _ => put!(Klms::new(list).at(start)),
+        }
+    }
+}
+
+/// Registers the keys of the planner's last key of keys, children first. Only the last has
+/// remote rights.
+#[cold]
+unsafe fn load_nested<Q: Post>(
+    planner: &mut Planner,
+    list: &[Sge],
+    keys: &mut [Mkey],
+    start: u64,
+    access: Access,
+    batch: &mut Batch<'_, Q>,
+) -> Result<(), umr::Error> {
+    for index in 0..keys.len() {
+        let entries = match planner.nodes[index].clone() {
+            Node::Leaf(range) => &planner.merged(list)[range],
+            Node::Branch(range) => {
+                let entries = &mut planner.branches[range];
+                entries.iter_mut().for_each(|sge| sge.lkey = keys[sge.lkey.0 as usize].key());
+                entries
+            }
+        };
+        let (start, access) =
+            if index + 1 == keys.len() { (start, access) } else { (0, access - REMOTE) };
+        // SAFETY: the caller's promise.
+        unsafe { batch.register(&mut keys[index], Klms::new(entries).at(start), access) }?;
+    }
+    Ok(())
+}

@@ -1,0 +1,118 @@
+//! A mapper's record of one mapping, and the handles that stand for it.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::bounce::Bounce;
+use super::{Error, Options, Plan, Scatter, Window};
+use crate::mkey::Mkey;
+use crate::umr::Token;
+use crate::wire::Access;
+
+/// A mapped list. Its buffers stay with the [`Mapper`](super::Mapper) until it is unmapped.
+///
+/// Dropping it instead does not block: the mapper revokes it at its next
+/// [`reap`](super::Mapper::reap), and frees the buffers once the device has confirmed that.
+/// Forgetting it leaks the key and the buffers for as long as the mapper lives.
+#[derive(Debug)]
+#[must_use = "dropping a mapping revokes it and frees its buffers"]
+pub struct Mapping(pub(super) Box<Ticket>);
+
+/// A mapping on its way out, for [`reclaim`](super::Mapper::reclaim). Dropping it leaves the
+/// mapper to free the buffers when it can.
+#[derive(Debug)]
+#[must_use = "dropping this frees the buffers"]
+pub struct Unmapping(pub(super) Box<Ticket>);
+
+/// The right to a slot. It moves between the slot and its handle, so neither counts references.
+#[derive(Debug)]
+pub(super) struct Ticket {
+    pub slot: usize,
+    pub inbox: Arc<Inbox>,
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.inbox.slots.lock().unwrap_or_else(PoisonError::into_inner).push(self.slot);
+        self.inbox.has_mail.store(true, Ordering::Relaxed);
+    }
+}
+
+/// Where dropped tickets report. Only then is the lock taken.
+#[derive(Debug, Default)]
+pub(super) struct Inbox {
+    has_mail: AtomicBool,
+    slots: Mutex<Vec<usize>>,
+}
+
+impl Inbox {
+    #[inline]
+    pub fn has_mail(&self) -> bool {
+        self.has_mail.load(Ordering::Relaxed)
+    }
+
+    pub fn take(&self) -> Vec<usize> {
+        self.has_mail.store(false, Ordering::Relaxed);
+        std::mem::take(&mut self.slots.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Phase {
+    /// Not in use.
+    Vacant,
+    /// The keys are live, or may be.
+    Mapped,
+    /// The invalidation is yet to be posted.
+    Dirty,
+    /// The invalidation is posted.
+    Revoking,
+    /// Nothing reaches the buffers.
+    Clean,
+    /// Something may reach the buffers for ever.
+    Lost,
+}
+
+/// Where a slot's latest request is.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Posted {
+    Ended,
+    Dedicated(Token),
+    /// In the open batch of the data QP with this index.
+    Staged(usize),
+    Data(usize, Token),
+}
+
+/// Who waits for a slot's buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Holder {
+    Mapping,
+    Unmapping,
+    Nobody,
+}
+
+#[derive(Debug)]
+pub(super) struct Slot {
+    pub phase: Phase,
+    pub holder: Holder,
+    pub posted: Posted,
+    /// Why the mapping cannot be used.
+    pub failure: Option<Error>,
+    /// An invalidation has failed, so after another the keys are destroyed.
+    pub retried: bool,
+    /// The data QP that the mapping was made on.
+    pub qp: Option<usize>,
+    /// Every right that the key has had.
+    pub exposed: Access,
+    pub window: Window,
+    pub plan: Plan,
+    pub options: Options,
+    /// The key of keys, or the only key, is last.
+    pub keys: Vec<Mkey>,
+    pub list: Option<Scatter>,
+    /// The other list of a replacement that did not end well.
+    pub displaced: Option<Box<Scatter>>,
+    pub bounce: Option<Box<Bounce>>,
+    /// Here while the slot is vacant, unless its handle was dropped.
+    pub ticket: Option<Box<Ticket>>,
+}

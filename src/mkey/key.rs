@@ -1,0 +1,152 @@
+//! A key in the device, and what we believe of it.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::device::{self, Device};
+use crate::wire::{Access, Key, KeySpec};
+
+/// A memory key that UMRs can point at one list after another. Dropping it destroys it.
+///
+/// Its state is the one that it will have once the requests posted for it have run. When one of
+/// them fails, the queue makes the key free if it can; invalidate it before using it again.
+#[derive(Debug)]
+pub struct Mkey(Arc<Inner>);
+
+/// On the heap, so that an open batch can still take back a change after the key has moved.
+#[derive(Debug)]
+struct Inner {
+    state: StateCell,
+    blocks: usize,
+    spec: KeySpec,
+    device: Arc<dyn Device>,
+    destroyed: bool,
+}
+
+/// A key's value, whether it is live, and the rights that it has ever been given.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct State(u64);
+
+impl State {
+    const LIVE: u64 = 1 << 48;
+
+    #[inline]
+    pub fn key(self) -> Key {
+        Key(self.0 as u32)
+    }
+
+    #[inline]
+    pub fn is_live(self) -> bool {
+        self.0 & Self::LIVE != 0
+    }
+
+    /// The rights that a UMR must mask, if it is to take them away for certain.
+    #[inline]
+    pub fn ever_granted(self) -> Access {
+        Access::from_bits_retain((self.0 >> 32) as u16)
+    }
+
+    #[inline]
+    pub fn live(self, live: bool) -> Self {
+        Self(if live { self.0 | Self::LIVE } else { self.0 & !Self::LIVE })
+    }
+
+    #[inline]
+    pub fn granting(self, access: Access) -> Self {
+        Self(self.0 | u64::from(access.bits()) << 32)
+    }
+
+    #[inline]
+    pub fn next_tag(self) -> Self {
+        Self(self.0 & !0xff | u64::from(self.key().next_tag().tag()))
+    }
+}
+
+/// Where a [`State`] is kept. Atomic only so that it can be shared; there is one writer.
+#[derive(Debug)]
+pub(crate) struct StateCell(AtomicU64);
+
+impl StateCell {
+    #[inline]
+    pub fn get(&self) -> State {
+        State(self.0.load(Relaxed))
+    }
+
+    #[inline]
+    pub fn set(&self, state: State) {
+        self.0.store(state.0, Relaxed);
+    }
+}
+
+impl Mkey {
+    pub(crate) fn new(device: &Arc<dyn Device>, spec: KeySpec) -> Result<Self, device::Error> {
+        let state = StateCell(u64::from(device.create_key(&spec)?.0).into());
+        let (blocks, device) = (spec.blocks() as usize, device.clone());
+        Ok(Self(Arc::new(Inner { state, blocks, spec, device, destroyed: false })))
+    }
+
+    /// The lkey and rkey. Each registration gives it the next tag.
+    #[inline]
+    pub fn key(&self) -> Key {
+        self.0.state.get().key()
+    }
+
+    /// Whether the key is registered.
+    #[inline]
+    pub fn is_live(&self) -> bool {
+        self.0.state.get().is_live()
+    }
+
+    /// What the key was created with.
+    #[inline]
+    pub fn spec(&self) -> &KeySpec {
+        &self.0.spec
+    }
+
+    /// Notes that a peer's send with invalidate has made the key free.
+    #[inline]
+    pub fn peer_invalidated(&mut self) {
+        self.0.state.set(self.0.state.get().live(false));
+    }
+
+    /// Destroys the key, as dropping it does. `Ok` confirms that nothing reaches memory through
+    /// it any more.
+    pub fn destroy(mut self) -> Result<(), device::Error> {
+        Arc::get_mut(&mut self.0).expect("a key has one owner").destroy()
+    }
+
+    #[inline]
+    pub(crate) fn state(&self) -> &StateCell {
+        &self.0.state
+    }
+
+    /// The table's capacity.
+    #[inline]
+    pub(crate) fn blocks(&self) -> usize {
+        self.0.blocks
+    }
+
+    #[inline]
+    pub(crate) fn belongs_to(&self, device: &Arc<dyn Device>) -> bool {
+        Arc::ptr_eq(&self.0.device, device)
+    }
+}
+
+impl Inner {
+    fn destroy(&mut self) -> Result<(), device::Error> {
+        if std::mem::replace(&mut self.destroyed, true) {
+            return Ok(());
+        }
+        // SAFETY: the key is ours, and whoever posted on it promised to keep it until those
+        // requests had ended.
+        unsafe { self.device.destroy_key(self.state.get().key()) }
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        // Whoever needs to know calls `destroy`.
+        let _ = self.destroy();
+    }
+}

@@ -1,0 +1,188 @@
+//! UMRs on the caller's own QP, ahead of the sends that use them.
+#![allow(unsafe_code)]
+
+use std::task::Poll;
+
+use super::doorbell::Doorbell;
+use super::sender::{Post, Sender};
+use super::{Batch, Encoder, Error, Nic, QueueConfig, Token, Transfer};
+use crate::device::RawSendQueue;
+use crate::wire::Fence;
+
+/// How WQEs get from our ring to the QP.
+#[derive(Debug)]
+pub(super) enum Port {
+    /// Our ring is the QP's.
+    Doorbell(Doorbell),
+}
+
+/// The send side of a QP of the caller's, on which a UMR goes unsignalled ahead of a send.
+///
+/// Every WQE of the QP goes through a [`batch`](Self::batch), so that the room and the fences are
+/// right. The CQ stays the caller's: we never poll it, and learn of completions from
+/// [`completed`](Self::completed). Nothing here waits.
+///
+/// **Scatter-to-CQE must be off** (`MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE`) on a QP that
+/// receives or reads into one of our keys. With it on, libmlx5 copies small payloads from the CQE
+/// to the WQE's address, which for such a key is not a host address.
+#[derive(Debug)]
+pub struct DataQueue {
+    pub(super) sender: Sender,
+    pub(super) port: Port,
+}
+
+impl DataQueue {
+    /// Takes over a send ring that is empty and whose producer index is `index`. Of `config`,
+    /// only the staging and the chunk size apply.
+    ///
+    /// # Safety
+    ///
+    /// `raw` describes an RC QP in the PD of `nic`, and stays valid until this queue is dropped
+    /// or told that it [`died`](Self::died). Nothing else writes to its ring or rings its doorbell.
+    pub unsafe fn from_ring(
+        nic: &Nic,
+        raw: RawSendQueue,
+        index: u16,
+        config: &QueueConfig,
+    ) -> Result<Self, Error> {
+        // SAFETY: the caller's promise; `died` closes the ring.
+        let (encoder, doorbell) = unsafe {
+            (Encoder::from_raw(raw.ring, raw.qpn, index, nic.capabilities()), Doorbell::new(&raw))
+        };
+        let mut encoder = encoder?;
+        encoder.set_signatures(raw.signatures);
+        Ok(Self { sender: Sender::new(nic, encoder, config)?, port: Port::Doorbell(doorbell) })
+    }
+
+    /// Opens a batch. A request that has no room gets [`Error::Full`].
+    #[inline(always)]
+    pub fn batch(&mut self) -> Batch<'_, Self> {
+        Batch::new(self, false)
+    }
+
+    /// The token for the outstanding WQE that a CQE names by `wqe_counter`.
+    #[inline]
+    pub fn token_at(&self, wqe_counter: u16) -> Option<Token> {
+        let ring = &self.sender.encoder.ring;
+        let from = ring.find(wqe_counter)?;
+        Some(Token { to: ring.after(from), ..self.sender.token(from) })
+    }
+
+    /// Notes that a token's WQEs, and all before them, have succeeded. That frees their room.
+    ///
+    /// # Safety
+    ///
+    /// The caller has seen a successful CQE for the last of them, or for a later one.
+    #[inline]
+    pub unsafe fn completed(&mut self, token: Token) -> Result<(), Error> {
+        self.sender.check_token(token)?;
+        self.sender.encoder.ring.release(token.to);
+        Ok(())
+    }
+
+    /// Notes that the QP has stopped. Requests that had not completed are unknown, and new ones
+    /// are refused. Its keys are **not** revoked: other QPs of the PD still reach them.
+    ///
+    /// # Safety
+    ///
+    /// None of the QP's WQEs can still run: it gave an error CQE, or was reset or destroyed.
+    pub unsafe fn died(&mut self) {
+        self.sender.abort();
+        self.sender.encoder.ring.close();
+    }
+
+    /// Says how a token's requests ended, as far as we have been told.
+    #[inline]
+    pub fn status(&self, token: Token) -> Poll<Result<(), Error>> {
+        self.sender.check_token(token)?;
+        let ring = &self.sender.encoder.ring;
+        match (token.to <= ring.tail(), ring.is_closed()) {
+            (true, _) => Poll::Ready(Ok(())),
+            (false, true) => Poll::Ready(Err(Error::Unknown)),
+            (false, false) => Poll::Pending,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn id(&self) -> u64 {
+        self.sender.id
+    }
+
+    #[inline]
+    pub(crate) fn is_dead(&self) -> bool {
+        self.sender.encoder.ring.is_closed()
+    }
+
+    pub(crate) fn serves(&self, nic: &Nic) -> bool {
+        std::sync::Arc::ptr_eq(self.sender.nic.device(), nic.device())
+    }
+
+    /// The tables that went through the emergency buffer.
+    pub(crate) fn emergency_uses(&self) -> u64 {
+        self.sender.staging.emergency_uses
+    }
+
+    /// The most table blocks that a batch takes for one key.
+    pub(crate) fn max_table_blocks(&self) -> usize {
+        self.sender.staging.max_table_blocks(false)
+    }
+}
+
+impl Batch<'_, DataQueue> {
+    /// Adds a send, a read or a write. It may use a key that this batch has registered.
+    ///
+    /// # Safety
+    ///
+    /// The device may access the transfer's memory until it has completed.
+    #[inline]
+    pub unsafe fn transfer(&mut self, transfer: Transfer) -> Result<(), Error> {
+        self.queue.sender.encoder.push_transfer(transfer)
+    }
+
+    /// Adds a WQE of the caller's own making: see [`Encoder::push_raw`].
+    ///
+    /// # Safety
+    ///
+    /// The device may do what the WQE says.
+    pub unsafe fn raw(&mut self, wqe: &[u8]) -> Result<(), Error> {
+        self.queue.sender.encoder.push_raw(wqe)
+    }
+}
+
+impl Post for DataQueue {
+    #[inline(always)]
+    fn sender(&mut self) -> &mut Sender {
+        &mut self.sender
+    }
+
+    /// An earlier RDMA read may still be landing in a key that is about to lose its memory.
+    #[inline(always)]
+    fn fence(&self, revokes: bool) -> Fence {
+        match (self.sender.encoder.limits.caps.umr_fence, revokes) {
+            (Fence::Strong, _) => Fence::Strong,
+            (_, true) => Fence::Reads,
+            (fence, false) => fence,
+        }
+    }
+
+    #[inline(always)]
+    fn submit(&mut self, signalled: bool) -> Result<(), Error> {
+        match &mut self.port {
+            Port::Doorbell(doorbell) => {
+                if let Some(write) = self.sender.publish(signalled) {
+                    doorbell.ring(write);
+                }
+                Ok(())
+            }
+        }
+    }
+}
+
+impl Drop for DataQueue {
+    fn drop(&mut self) {
+        let ring = &self.sender.encoder.ring;
+        if !ring.is_closed() {
+            self.sender.staging.quarantine(ring.tail());
+        }
+    }
+}

@@ -1,0 +1,195 @@
+//! Trying the features that have no precedent in user space.
+//!
+//! Each trial loads a table of four quarters, each of which repeats one page of our own memory,
+//! and reads both ends of every quarter back. Success is never taken from a CQE alone: a device
+//! might accept an offset and ignore it.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::{Batch, Error, Loopback, Nic, Queue, QueueConfig, Support};
+use crate::device::{Device, PinnedMemory};
+use crate::mkey::Mkey;
+use crate::mtt::{Entry, Klms, Ksms, Mtts, Patch, Sge};
+use crate::wire::{Access, BLOCK_BYTES, Key, KeySpec, Klm, Ksm, Mode, Mtt};
+
+/// Too many to go inline, and few enough for the emergency buffer.
+const ENTRIES: usize = 128;
+const QUARTER: usize = ENTRIES / 4;
+/// The page that each quarter starts with.
+const PAGES: [usize; 4] = [2, 0, 3, 1];
+
+pub(super) fn run(device: &Arc<dyn Device>) -> Result<Support, Error> {
+    let caps = device.capabilities();
+    let passes = |mode, feature| match Trial::new(device, mode, feature)?.run() {
+        Err(Error::Failed { .. } | Error::Unsupported(_)) => Ok(false),
+        outcome => outcome.map(|()| true),
+    };
+    if caps.indirect {
+        Trial::new(device, Mode::Klm, Feature::Load)?.run()?;
+    }
+    let mut modes = Vec::from_iter(caps.indirect.then_some(Mode::Klm));
+    for (mode, exists) in [
+        (Mode::Ksm, caps.indirect && caps.ksm),
+        (Mode::Mtt, caps.privileged && caps.modify_page_size),
+    ] {
+        if exists && passes(mode, Feature::Load)? {
+            modes.push(mode);
+        }
+    }
+    let in_all = |feature, modes: &[Mode]| {
+        let any = !modes.is_empty();
+        modes.iter().try_fold(any, |all, &mode| Ok::<_, Error>(all && passes(mode, feature)?))
+    };
+    let indirect_modes = modes.strip_suffix(&[Mode::Mtt]).unwrap_or(&modes);
+    Ok(Support {
+        offsets: in_all(Feature::Offsets, &modes)?,
+        ksm: modes.contains(&Mode::Ksm),
+        mtt: modes.contains(&Mode::Mtt),
+        holes: in_all(Feature::Holes, indirect_modes)?,
+    })
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Feature {
+    /// A whole table in one WQE.
+    Load,
+    /// A table in chunks, and then a patch to the live key.
+    Offsets,
+    /// A zap that leaves its neighbours working.
+    Holes,
+}
+
+/// The fields drop in this order: the QPs, then the keys, then the memory.
+struct Trial {
+    queue: Queue,
+    peer: Loopback,
+    /// The key under test, and one that is never enabled. A QP that may still run leaks them.
+    keys: Option<(Mkey, Mkey)>,
+    memory: PinnedMemory,
+    mode: Mode,
+    feature: Feature,
+    shift: u8,
+    config: QueueConfig,
+}
+
+impl Trial {
+    fn new(device: &Arc<dyn Device>, mode: Mode, feature: Feature) -> Result<Self, Error> {
+        let offsets = feature == Feature::Offsets;
+        let nic = Nic::assuming(device, Support { offsets, ksm: true, mtt: true, holes: true });
+        let shift = nic.capabilities().min_page_shift;
+        let memory = PinnedMemory::new(device, PAGES.len() << shift, 1 << shift, Access::empty())?;
+        // SAFETY: the device only reads this memory, and has no WQE to do so yet.
+        let bytes = unsafe { memory.as_ptr().as_mut() };
+        for (page, bytes) in bytes.chunks_mut(1 << shift).enumerate() {
+            bytes[..8].copy_from_slice(&mark(page));
+        }
+        let chunk_bytes = 8 * BLOCK_BYTES;
+        let config =
+            QueueConfig { ring_blocks: 32, staging_bytes: 0, chunk_bytes, ..<_>::default() };
+        let (queue, peer) = (Queue::new(&nic, &config)?, Loopback::new(&nic, 8)?);
+        let page_shift = if mode == Mode::Klm { 0 } else { shift };
+        let key = nic.create_key(KeySpec { mode, page_shift, ..KeySpec::klm(ENTRIES as u32) });
+        // Firmware that has a kind of key may still refuse it to this process.
+        let keys = match key {
+            Err(Error::Device(_)) if mode != Mode::Klm && feature == Feature::Load => None,
+            key => Some((key?, Mkey::new(device, KeySpec::klm(1))?)),
+        };
+        Ok(Self { queue, peer, keys, memory, mode, feature, shift, config })
+    }
+
+    fn run(mut self) -> Result<(), Error> {
+        let (addr, lkey, shift) = (self.memory.addr(), self.memory.key(), self.shift);
+        let sge = move |page: usize| Sge::new(addr + (page << shift) as u64, 1 << shift, lkey);
+        let klm = move |page| Klm::new(sge(page).addr, sge(page).len, lkey);
+        let list: [Sge; ENTRIES] = std::array::from_fn(|index| sge(PAGES[index / QUARTER]));
+        let access = Access::REMOTE_READ;
+        match self.mode {
+            Mode::Klm => {
+                // SAFETY: see `post`.
+                self.post(|b, key, _| unsafe { b.register(key, Klms::new(&list), access) })?;
+                self.go_on(klm)
+            }
+            Mode::Ksm => {
+                // SAFETY: see `post`.
+                self.post(|b, key, _| unsafe {
+                    b.register(key, Ksms::new(&list, shift)?, access)
+                })?;
+                self.go_on(|page| Ksm(klm(page)))
+            }
+            Mode::Mtt => {
+                let base = self.memory.dma_addr().filter(|base| base.is_multiple_of(1 << shift));
+                let base = base.ok_or(Error::Unsupported("DMA addresses"))?;
+                let pages = list.map(|sge| base + (sge.addr - addr));
+                let table = Mtts::new(&pages, shift, 0, (ENTRIES << shift) as u64)?;
+                // SAFETY: see `post`. If the addresses are wrong, the device only reads them.
+                self.post(|b, key, _| unsafe { b.register(key, table, access) })?;
+                self.go_on(|page| Mtt::new(base + (page << shift) as u64))
+            }
+        }
+    }
+
+    /// Checks the loaded key, and then tries the feature on its third quarter.
+    fn go_on<E: Entry>(&mut self, entry: impl Fn(usize) -> E) -> Result<(), Error> {
+        let mut pages = PAGES.map(Some);
+        self.expect(pages)?;
+        let current = |index: u64| entry(PAGES[index as usize / QUARTER]);
+        let (third, entries) = (2 * QUARTER as u64, ENTRIES as u64);
+        let new = [entry(PAGES[0]); QUARTER];
+        pages[2] = match self.feature {
+            Feature::Load => return Ok(()),
+            Feature::Offsets => pages[0],
+            Feature::Holes => None,
+        };
+        self.post(|b, key, hole| {
+            let patch = match pages[2] {
+                Some(_) => Patch::write(third, &new, entries, current),
+                None => Patch::zap(third..third + QUARTER as u64, hole, entries, current),
+            };
+            // SAFETY: see `post`; `current` is what was registered.
+            unsafe { b.update(key, patch?) }
+        })?;
+        self.expect(pages)
+    }
+
+    /// Posts and waits. The keys outlive the QP, and the memory is only ever read.
+    fn post<R>(
+        &mut self,
+        add: impl FnOnce(&mut Batch<'_, Queue>, &mut Mkey, Key) -> Result<R, Error>,
+    ) -> Result<(), Error> {
+        let (key, hole) = self.keys.as_mut().ok_or(Error::Unsupported("this kind of key"))?;
+        let token = self.queue.post(|batch| add(batch, key, hole.key()))?;
+        self.queue.wait(token, Instant::now() + self.config.timeout)
+    }
+
+    /// Checks that each quarter shows its page, or is refused.
+    fn expect(&mut self, pages: [Option<usize>; 4]) -> Result<(), Error> {
+        let rkey = self.keys.as_ref().map_or(Key(0), |(key, _)| key.key());
+        for (quarter, page) in pages.into_iter().enumerate() {
+            // A refused read costs a QP reset, so one will do.
+            for end in [0, QUARTER - 1].into_iter().take(1 + usize::from(page.is_some())) {
+                let (addr, mut seen) = ((quarter * QUARTER + end) << self.shift, [0; 8]);
+                match (self.peer.read(rkey, addr as u64, &mut seen), page) {
+                    (Ok(()), Some(page)) if seen == mark(page) => {}
+                    (Err(Error::Failed { .. }), None) => {}
+                    (Ok(()), _) => return Err(Error::Unsupported("UMRs: a key maps other bytes")),
+                    (Err(error), _) => return Err(error),
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Trial {
+    fn drop(&mut self) {
+        if self.queue.shut_down().is_err() {
+            std::mem::forget(self.keys.take());
+        }
+    }
+}
+
+fn mark(page: usize) -> [u8; 8] {
+    (0x756d_725f_7072_6f00 + page as u64).to_be_bytes()
+}

@@ -1,0 +1,139 @@
+//! What the dedicated queue and a data QP have in common: a ring, staging, and the changes to
+//! keys that can still be taken back.
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::encoder::POINTER_BLOCKS;
+use super::staging::{Lane, Staging};
+use super::{DoorbellWrite, Encoder, Error, Mark, Nic, QueueConfig, Token, Update};
+use crate::mkey::{Mkey, State, StateCell};
+use crate::mtt::Table;
+use crate::wire::Fence;
+
+/// How a kind of queue orders, submits and waits. Unnameable outside, which seals it.
+pub trait Post {
+    /// The queue's ring and staging.
+    fn sender(&mut self) -> &mut Sender;
+
+    /// The fence for a UMR that gives access, or for one that takes it away.
+    fn fence(&self, revokes: bool) -> Fence;
+
+    /// Hands the new WQEs to the device.
+    fn submit(&mut self, signalled: bool) -> Result<(), Error>;
+
+    /// Submits, and collects completions; with `block`, at least one. Fails if one of `own` has
+    /// failed. False if room cannot come this way.
+    fn make_room(&mut self, _own: Token, _block: bool) -> Result<bool, Error> {
+        Ok(false)
+    }
+}
+
+/// A key's state before a WQE that is not published yet.
+#[derive(Debug)]
+struct Undo(NonNull<StateCell>, State);
+
+// SAFETY: a `StateCell` is `Sync`.
+unsafe impl Send for Undo {}
+
+/// A point to which a [`Sender`] can go back.
+pub(super) struct Checkpoint(Mark, usize);
+
+/// The sending half of a queue.
+#[derive(Debug)]
+pub struct Sender {
+    pub(super) encoder: Encoder<'static>,
+    pub(super) staging: Staging,
+    pub(super) nic: Nic,
+    /// One entry for each unpublished UMR.
+    undo: Vec<Undo>,
+    pub(super) id: u64,
+    pub(super) umrs: u64,
+}
+
+impl Sender {
+    pub(super) fn new(
+        nic: &Nic,
+        encoder: Encoder<'static>,
+        config: &QueueConfig,
+    ) -> Result<Self, Error> {
+        static QUEUES: AtomicU64 = AtomicU64::new(0);
+        Ok(Self {
+            staging: Staging::new(nic.device(), config, nic.support().offsets)?,
+            undo: Vec::with_capacity(encoder.room() / super::encoder::HEADER_BLOCKS),
+            encoder,
+            nic: nic.clone(),
+            id: QUEUES.fetch_add(1, Ordering::Relaxed),
+            umrs: 0,
+        })
+    }
+
+    /// The token for the WQEs from `from` on.
+    #[inline]
+    pub(super) fn token(&self, from: u64) -> Token {
+        Token { queue: self.id, from, to: self.encoder.ring.head(), key_index: None }
+    }
+
+    #[inline]
+    pub(super) fn check_token(&self, token: Token) -> Result<(), Error> {
+        if token.queue == self.id { Ok(()) } else { Err(Error::Foreign("token")) }
+    }
+
+    /// Notes that the UMR just appended takes `key` from `old` to `new`.
+    ///
+    /// # Safety
+    ///
+    /// `key` lives until that UMR is published or taken back.
+    #[inline(always)]
+    pub(super) unsafe fn record(&mut self, key: &Mkey, old: State, new: State) {
+        self.undo.push(Undo(key.state().into(), old));
+        key.state().set(new);
+    }
+
+    /// Appends the next chunk of `update`, if the ring and the staging have room.
+    pub(super) fn push_chunk<T: Table>(
+        &mut self,
+        update: &mut Update<T>,
+        lane: &mut Lane,
+    ) -> Result<(), Error> {
+        let ring = &self.encoder.ring;
+        ring.check_room(POINTER_BLOCKS)?;
+        let (head, needed) = (ring.head(), update.blocks_left());
+        let staged = self.staging.lend(needed, lane, ring.tail(), head + POINTER_BLOCKS as u64);
+        let staged = staged.ok_or(Error::Full { what: "staging blocks", needed, free: 0 })?;
+        self.encoder.push_chunk(update, staged).inspect_err(|_| self.staging.rewind(head))
+    }
+
+    #[inline(always)]
+    pub(super) fn publish(&mut self, signalled: bool) -> Option<DoorbellWrite> {
+        self.umrs += self.undo.len() as u64;
+        self.undo.clear();
+        if signalled {
+            self.encoder.signal_last();
+        }
+        self.encoder.publish()
+    }
+
+    pub(super) fn checkpoint(&self) -> Checkpoint {
+        Checkpoint(self.encoder.mark(), self.undo.len())
+    }
+
+    /// Takes back what was appended since the checkpoint and is not published.
+    #[cold]
+    pub(super) fn roll_back(&mut self, Checkpoint(mark, undos): Checkpoint) {
+        let published_since = mark.head < self.encoder.ring.published();
+        for Undo(cell, state) in self.undo.drain(if published_since { 0 } else { undos }..).rev() {
+            // SAFETY: the promise made to `record`.
+            unsafe { cell.as_ref() }.set(state);
+        }
+        self.encoder.rewind(mark);
+        self.staging.rewind(self.encoder.ring.head());
+    }
+
+    /// Takes back all that is not published.
+    #[cold]
+    pub(super) fn abort(&mut self) {
+        self.roll_back(Checkpoint(self.encoder.published_mark(), 0));
+    }
+}
