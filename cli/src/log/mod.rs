@@ -20,8 +20,8 @@ const CQE_BYTES: usize = size_of::<Cqe>();
 const MAX_OPEN: usize = 64;
 /// The most lines of other text between two lines of a dump that has a title.
 const MAX_GAP_LINES: usize = 8;
-/// The most words of a line's prefix that tell who wrote the line.
-const MAX_SOURCE_WORDS: usize = 12;
+/// How much of a line's start tells who wrote the line.
+const SOURCE_BYTES: usize = 160;
 
 /// What a log holds, in the order of its lines.
 #[derive(Debug, Default)]
@@ -330,13 +330,15 @@ fn source(text: &str) -> Vec<&str> {
             .windows(3)
             .any(|w| matches!(w, [b'0'..=b'9', b'.' | b':' | b',', b'0'..=b'9']))
     };
-    text.split_whitespace()
+    let start = (0..=SOURCE_BYTES).rev().find_map(|end| text.get(..end.min(text.len())));
+    start
+        .unwrap_or_default()
+        .split_whitespace()
         .map(|word| word.trim_start_matches('>'))
         .filter(|word| word.contains(char::is_alphanumeric))
         // Open MPI's `[job,rank]<stderr>:` only looks like a time.
         .filter(|word| !is_time(word) || word.contains("]<std"))
         .flat_map(|word| word.split_terminator(':'))
-        .take(MAX_SOURCE_WORDS)
         .collect()
 }
 

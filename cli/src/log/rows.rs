@@ -76,6 +76,11 @@ pub fn is_blank(text: &str) -> bool {
     !text.chars().any(char::is_alphanumeric)
 }
 
+/// The same for what precedes a word. It looks backwards, so that asking at each word is linear.
+fn is_margin(text: &str) -> bool {
+    !text.chars().rev().any(char::is_alphanumeric)
+}
+
 /// Whether the line is someone's mark for lines left out.
 pub fn is_ellipsis(text: &str) -> bool {
     let mark = text.trim_matches(|c: char| c.is_whitespace() || "<>[]()-".contains(c));
@@ -138,7 +143,7 @@ fn next_run(line: usize, text: &str) -> Option<(Run<'_>, usize)> {
             run.bytes.extend(hex::decode(&text[group]).unwrap_or_default());
         }
         // Anything shorter is a number in a sentence, unless a wrap has put it at a line's edge.
-        if run.bytes.len() >= ROW_BYTES || is_blank(&text[end..]) || is_blank(prefix) {
+        if run.bytes.len() >= ROW_BYTES || is_blank(&text[end..]) || is_margin(prefix) {
             return Some((run, end));
         }
         from = end;
@@ -166,8 +171,8 @@ fn next_word(text: &str, mut from: usize) -> Option<Range<usize>> {
 /// Whether the word is a group of dumped bytes: one, two, four, or whole rows without blanks.
 fn is_group(text: &str, word: &Range<usize>) -> bool {
     let digits = word.len();
-    let unbroken =
-        digits.is_multiple_of(2 * ROW_BYTES) && (digits >= 128 || digits == text.trim().len());
+    let alone = || is_margin(&text[..word.start]) && is_blank(&text[word.end..]);
+    let unbroken = digits.is_multiple_of(2 * ROW_BYTES) && (digits >= 128 || alone());
     let goes_on = match &text.as_bytes()[word.end..] {
         [b':', ..] => true,
         [b'.' | b'-' | b'/', next, ..] => next.is_ascii_alphanumeric(),
