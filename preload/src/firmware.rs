@@ -1,0 +1,122 @@
+//! Firmware commands, carried out on the model. Nothing here knows how they arrived.
+
+use std::collections::HashMap;
+
+use mlx5_umr::device::{Device, Error};
+use mlx5_umr::sim::{QpAttributes, QpState, Sim};
+use mlx5_umr::wire::command::{Command, HcaCapabilities, Reply, Status, Transition};
+use mlx5_umr::wire::{Access, Key, MkeyContext, OCTOWORD_BYTES};
+
+/// In `CREATE_MKEY`: the number of octowords of first entries, and where these begin.
+const ENTRY_OCTOWORDS: usize = 96;
+const ENTRIES: usize = 272;
+
+/// A key that a command has made.
+#[derive(Clone, Copy, Debug)]
+pub struct CreatedKey {
+    pub pd: u32,
+    pub key: Key,
+}
+
+/// The firmware as one user sees it: commands may name that user's PDs only.
+#[derive(Debug)]
+pub struct Firmware {
+    pub card: Sim,
+    pub capabilities: HcaCapabilities,
+    pub pds: HashMap<u32, Sim>,
+}
+
+pub fn status(error: Error) -> Status {
+    match error {
+        Error::Fatal => Status::InternalError,
+        Error::KeySize { .. } => Status::LimitExceeded,
+        Error::Call { errno: libc::ENOMEM, .. } => Status::NoResources,
+        Error::Call { errno: libc::EBUSY, .. } => Status::ResourceBusy,
+        _ => Status::BadParameter,
+    }
+}
+
+impl Firmware {
+    pub fn new(card: &Sim, roce: bool) -> Self {
+        let umr = *card.capabilities();
+        let capabilities = HcaCapabilities { umr, ethernet: roce, roce, ..Default::default() };
+        Self { card: card.clone(), capabilities, pds: HashMap::new() }
+    }
+
+    pub fn allocate_pd(&mut self) -> u32 {
+        let pd = self.card.new_pd();
+        *self.pds.entry(pd.pd()).insert_entry(pd).key()
+    }
+
+    pub fn pd(&self, pd: u32) -> Result<&Sim, Status> {
+        self.pds.get(&pd).ok_or(Status::BadResource)
+    }
+
+    /// Runs a command and fills the whole of `output`, whether it succeeds or not.
+    pub fn execute(&self, input: &[u8], output: &mut [u8]) -> Result<Option<CreatedKey>, Status> {
+        output.fill(0);
+        let result = Command::parse(input).and_then(|command| match command {
+            _ if output.len() < command.output_bytes() => Err(Status::BadOutputLength),
+            Command::QueryCapabilities(page) if self.capabilities.has(page) => {
+                self.capabilities.emit(page, output);
+                Ok(None)
+            }
+            Command::CreateKey(context) => self.create_key(&context, input).map(Some),
+            Command::ModifyQp { qpn, to } => self.modify_qp(qpn, to).map(|()| None),
+            _ => Err(Status::BadOpcode),
+        });
+        let number = result.ok().flatten().map_or(0, |created| created.key.index());
+        Reply { status: result.err().unwrap_or(Status::Ok), syndrome: 0, number }.emit(output);
+        result
+    }
+
+    pub fn create_key(&self, context: &MkeyContext, input: &[u8]) -> Result<CreatedKey, Status> {
+        let count = input.get(ENTRY_OCTOWORDS..).and_then(<[u8]>::first_chunk);
+        let bytes = count.map_or(0, |&count| u32::from_be_bytes(count)) as usize * OCTOWORD_BYTES;
+        let entries = input.get(ENTRIES..).unwrap_or_default().get(..bytes);
+        let (pd, entries) = (context.pd(), entries.ok_or(Status::BadInputLength)?);
+        let key = self.pd(pd)?.create_key_from(context, entries).map_err(status)?;
+        Ok(CreatedKey { pd, key })
+    }
+
+    pub fn destroy_key(&self, CreatedKey { pd, key }: CreatedKey) -> Result<(), Status> {
+        // SAFETY: the program that made the key asks for it, as it would ask a card.
+        unsafe { self.pd(pd)?.destroy_key(key) }.map_err(status)
+    }
+
+    fn modify_qp(&self, qpn: u32, to: Transition) -> Result<(), Status> {
+        let now = self.card.query_qp(qpn).ok_or(Status::BadResource)?;
+        let attributes = match (now.state, to) {
+            (_, Transition::Reset) => QpAttributes::default(),
+            (QpState::Reset, Transition::Init { port: 1, remote_read, remote_write }) => {
+                let mut access = Access::empty();
+                access.set(Access::REMOTE_READ, remote_read);
+                access.set(Access::REMOTE_WRITE, remote_write);
+                QpAttributes { state: QpState::Init, access, ..now }
+            }
+            (
+                QpState::Init,
+                Transition::ReadyToReceive {
+                    port: 0 | 1,
+                    remote_qpn,
+                    forced_loopback,
+                    mtu: 1..=5,
+                    log_max_message,
+                },
+            ) if log_max_message <= self.capabilities.log_max_message => {
+                // The command's address is not read, so only forced loopback finds the peer.
+                let peer = if forced_loopback { remote_qpn } else { 0 };
+                QpAttributes { state: QpState::ReadyToReceive, peer, ..now }
+            }
+            (QpState::ReadyToReceive, Transition::ReadyToSend { retries, .. }) => {
+                QpAttributes { state: QpState::ReadyToSend, waits_for_receive: retries == 7, ..now }
+            }
+            (QpState::Reset, Transition::Init { .. })
+            | (QpState::Init, Transition::ReadyToReceive { .. }) => {
+                return Err(Status::BadParameter);
+            }
+            _ => return Err(Status::BadQpState),
+        };
+        self.card.modify_qp(qpn, attributes).map_err(status)
+    }
+}
