@@ -274,6 +274,28 @@ impl MapBatch<'_> {
     }
 }
 
+#[cfg(feature = "mlx5dv")]
+impl MapBatch<'_> {
+    /// As [`Batch::set_wr_id`].
+    pub fn set_wr_id(&mut self, wr_id: u64) {
+        self.batch.set_wr_id(wr_id);
+    }
+
+    /// As [`Batch::ring_with`].
+    ///
+    /// # Safety
+    ///
+    /// As there.
+    pub unsafe fn ring_with(
+        self,
+        requests: &[umr::VerbsRequest],
+        build: impl FnMut(usize, *mut crate::device::sys::ibv_qp_ex),
+    ) -> Result<Token, Error> {
+        // SAFETY: the caller's promise.
+        self.open.finish(unsafe { self.batch.ring_with(requests, build) })
+    }
+}
+
 impl Open<'_> {
     #[inline]
     pub(super) fn finish(self, rung: Result<Token, umr::Error>) -> Result<Token, Error> {

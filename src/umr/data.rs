@@ -14,12 +14,15 @@ use crate::wire::Fence;
 pub(super) enum Port {
     /// Our ring is the QP's.
     Doorbell(Doorbell),
+    /// libmlx5 copies from our ring to the QP's.
+    #[cfg(feature = "mlx5dv")]
+    Verbs(super::verbs::VerbsQp),
 }
 
 /// The send side of a QP of the caller's, on which a UMR goes unsignalled ahead of a send.
 ///
-/// Every WQE of the QP goes through a [`batch`](Self::batch), so that the room and the fences are
-/// right. The CQ stays the caller's: we never poll it, and learn of completions from
+/// UMRs and the requests that use their keys go through a [`batch`](Self::batch), which counts the
+/// room and sets the fences. The CQ stays the caller's: we never poll it, and learn of completions from
 /// [`completed`](Self::completed). Nothing here waits.
 ///
 /// **Scatter-to-CQE must be off** (`MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE`) on a QP that
@@ -60,7 +63,8 @@ impl DataQueue {
         Batch::new(self, false)
     }
 
-    /// The token for the outstanding WQE that a CQE names by `wqe_counter`.
+    /// The token for the outstanding WQE that a CQE names by `wqe_counter`. On a verbs QP, whose
+    /// indices are libmlx5's, keep the batch's token with its `wr_id` instead.
     #[inline]
     pub fn token_at(&self, wqe_counter: u16) -> Option<Token> {
         let ring = &self.sender.encoder.ring;
@@ -76,7 +80,12 @@ impl DataQueue {
     #[inline]
     pub unsafe fn completed(&mut self, token: Token) -> Result<(), Error> {
         self.sender.check_token(token)?;
-        self.sender.encoder.ring.release(token.to);
+        let ring = &mut self.sender.encoder.ring;
+        #[cfg(feature = "mlx5dv")]
+        if let Port::Verbs(qp) = &mut self.port {
+            qp.credits += ring.wqes(ring.tail()..token.to).count();
+        }
+        ring.release(token.to);
         Ok(())
     }
 
@@ -173,6 +182,13 @@ impl Post for DataQueue {
                     doorbell.ring(write);
                 }
                 Ok(())
+            }
+            #[cfg(feature = "mlx5dv")]
+            Port::Verbs(qp) => {
+                if signalled {
+                    self.sender.encoder.signal_last();
+                }
+                qp.submit(&mut self.sender, &[], &mut |_, _| {})
             }
         }
     }

@@ -51,7 +51,7 @@ pub struct Encoder<'ring> {
     pub(super) qpn: u32,
     /// The position of the newest WQE.
     pub(super) last: u64,
-    after_umr: bool,
+    pub(super) after_umr: bool,
     signatures: bool,
 }
 

@@ -49,6 +49,11 @@ mod sender;
 mod staging;
 #[cfg(feature = "std")]
 mod token;
+#[cfg(feature = "mlx5dv")]
+mod verbs;
+
+#[cfg(feature = "mlx5dv")]
+pub use verbs::VerbsRequest;
 
 #[cfg(feature = "std")]
 pub use {

@@ -37,7 +37,7 @@ impl Queue {
             .wqes(ring.tail()..ring.head())
             .map(|at| Outstanding {
                 positions: at..ring.after(at),
-                bytes: ring.copy_wqe(at, &mut scratch).to_vec(),
+                bytes: ring.wqe(at, &mut scratch).to_vec(),
             })
             .collect();
         let replay = self.judge(outstanding, suspects, verdict);

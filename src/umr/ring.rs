@@ -246,12 +246,21 @@ impl Ring<'_> {
         core::iter::successors(first, move |&at| Some(self.after(at)).filter(within))
     }
 
-    /// Copies the WQE at `position`, unwrapped, and returns its bytes.
-    pub fn copy_wqe<'b>(&self, position: u64, out: &'b mut [Block; WQE_BLOCKS]) -> &'b [u8] {
-        for (block, at) in out.iter_mut().zip(position..self.after(position)) {
-            *block = *self.block(at);
-        }
-        &out.as_bytes()[..usize::from(self.ctrl(position).ds()) * crate::wire::OCTOWORD_BYTES]
+    /// The bytes of the WQE at `position`, copied to `scratch` if it wraps.
+    pub fn wqe<'b>(&'b self, position: u64, scratch: &'b mut [Block; WQE_BLOCKS]) -> &'b [u8] {
+        let blocks = self.ctrl(position).blocks();
+        let whole = if self.slot(position) + blocks <= self.blocks {
+            // SAFETY: within the ring, which nothing writes while `self` is borrowed.
+            unsafe { NonNull::slice_from_raw_parts(self.block_ptr(position), blocks).as_ref() }
+        } else {
+            scratch
+                .iter_mut()
+                .zip(position..)
+                .take(blocks)
+                .for_each(|(to, at)| *to = *self.block(at));
+            &scratch[..]
+        };
+        &whole.as_bytes()[..usize::from(self.ctrl(position).ds()) * crate::wire::OCTOWORD_BYTES]
     }
 
     /// Starts again at index 0, as a QP does after a reset, with the tail's position.
