@@ -2,6 +2,7 @@
 
 mod decode;
 mod input;
+mod probe;
 
 use std::fmt::Display;
 use std::io::{self, BufWriter, Write};
@@ -16,6 +17,7 @@ use clap::Parser;
 #[command(after_help = "Exit status: 0 done, 1 the work failed, 2 bad input or usage.")]
 enum Command {
     Decode(decode::Args),
+    Probe(probe::Args),
 }
 
 /// An error that the caller can mend by changing the input. It exits with status 2, not 1.
@@ -32,6 +34,7 @@ fn run(command: Command) -> Result<()> {
     let mut out = BufWriter::new(io::stdout().lock());
     let result = match command {
         Command::Decode(args) => decode::run(&args, &mut out),
+        Command::Probe(args) => probe::run(&args, &mut out),
     };
     let flushed = out.flush();
     result.and(flushed.map_err(Into::into))

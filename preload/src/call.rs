@@ -1,18 +1,12 @@
 //! One `RDMA_VERBS_IOCTL`: a method of an object, and its attributes in the caller's memory.
 
-use std::sync::LazyLock;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::{io, ptr, slice};
 
 use mlx5_umr::device::Error;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::abi::{Attribute, Header, VALID_OUTPUT};
-use crate::settings::SETTINGS;
-
-pub static CALLS: AtomicU64 = AtomicU64::new(0);
-/// The call that is to fail, counted from 1.
-pub static FAILING: LazyLock<AtomicU64> = LazyLock::new(|| SETTINGS.fail_call.into());
+use crate::controls;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Errno(pub i32);
@@ -43,8 +37,7 @@ pub fn require(holds: bool, otherwise: Errno) -> Result<(), Errno> {
 
 /// Counts a call, and fails it if its turn has come.
 pub fn count() -> Result<(), Errno> {
-    let number = CALLS.fetch_add(1, Ordering::SeqCst) + 1;
-    require(number != FAILING.load(Ordering::SeqCst), Errno(libc::EIO))
+    require(!controls::call_fails(), Errno(libc::EIO))
 }
 
 #[derive(Debug)]

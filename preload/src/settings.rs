@@ -28,6 +28,7 @@ impl Settings {
         let mut config = Config::default();
         // rdma-core's own tests ask real cards for WQEs of more than 512 bytes.
         config.capabilities.max_wqe_bytes = 1024;
+        config.capabilities.privileged = crate::PRIVILEGED;
         let mut settings = Self {
             valid: true,
             config,

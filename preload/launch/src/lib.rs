@@ -1,7 +1,8 @@
 //! Runs tests and benchmarks under the preload library, which Cargo does not build for them.
 //!
 //! [`enter`] puts the whole program under it, [`isolate`] one test with settings of its own, and
-//! [`command`] any other program. Everything here panics on failure, as a test would.
+//! [`command`] any other program. [`isolate_vfio`] and [`vfio_command`] do the same with the VFIO
+//! stand-in. Everything here panics on failure, as a test would.
 
 use std::env;
 use std::ffi::{CStr, OsStr, c_void};
@@ -12,6 +13,10 @@ use std::sync::LazyLock;
 
 /// Names a library that is already built. Children inherit it.
 const BUILT: &str = "MLX5_UMR_PRELOAD";
+/// The same for the VFIO stand-in.
+const BUILT_VFIO: &str = "MLX5_UMR_PRELOAD_VFIO";
+/// The device that the VFIO stand-in has.
+pub const VFIO_DEVICE: &str = "vfio:0000:08:00.0";
 /// Names the test that this process was started for.
 const ISOLATED: &str = "MLX5_UMR_ISOLATED_TEST";
 const FINISHED: &str = "the isolated test has finished";
@@ -34,25 +39,34 @@ pub fn ignored_without(what: &str, present: bool) -> bool {
 
 /// The preload library, built on first use in the profile of the running program.
 pub fn library() -> &'static Path {
-    static LIBRARY: LazyLock<PathBuf> =
-        LazyLock::new(|| env::var_os(BUILT).map_or_else(build, PathBuf::from));
+    static LIBRARY: LazyLock<PathBuf> = LazyLock::new(|| build(BUILT, "mlx5-umr-preload"));
     &LIBRARY
 }
 
-fn build() -> PathBuf {
+/// The VFIO stand-in, built in the same way. It needs no rdma-core.
+pub fn vfio_library() -> &'static Path {
+    static LIBRARY: LazyLock<PathBuf> = LazyLock::new(|| build(BUILT_VFIO, "mlx5-umr-vfio"));
+    &LIBRARY
+}
+
+/// Builds a package's library, unless the environment variable `built` names it.
+fn build(built: &str, package: &str) -> PathBuf {
+    if let Some(library) = env::var_os(built) {
+        return library.into();
+    }
     let program = env::current_exe().expect("the program has a path");
     let is_output = |dir: &&Path| !dir.ends_with("deps") && !dir.ends_with("examples");
     let output = program.ancestors().skip(1).find(is_output).expect("Cargo built the program");
     let profile = output.file_name().filter(|name| *name != "debug").unwrap_or("dev".as_ref());
     let status = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()))
-        .args(["build", "--quiet", "--manifest-path"])
+        .args(["build", "--quiet", "--package", package, "--manifest-path"])
         .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/../Cargo.toml"))
         .args(["--profile".as_ref(), profile])
         .args(["--target-dir".as_ref(), output.parent().expect("a profile has a parent")])
         .env_remove("LD_PRELOAD")
         .status();
-    assert!(status.expect("cannot run Cargo").success(), "cannot build the preload library");
-    output.join("libmlx5_umr_preload.so")
+    assert!(status.expect("cannot run Cargo").success(), "cannot build {package}");
+    output.join(format!("lib{}.so", package.replace('-', "_")))
 }
 
 /// A command that runs `program` under the library.
@@ -62,8 +76,15 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
-fn this_program(settings: &[(&str, &str)]) -> Command {
-    let mut command = command(env::current_exe().expect("the program has a path"));
+/// A command that runs `program` under the VFIO stand-in, where it finds [`VFIO_DEVICE`].
+pub fn vfio_command(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    command.env("LD_PRELOAD", vfio_library()).env(BUILT_VFIO, vfio_library());
+    command
+}
+
+fn this_program(under: fn(PathBuf) -> Command, settings: &[(&str, &str)]) -> Command {
+    let mut command = under(env::current_exe().expect("the program has a path"));
     command.envs(settings.iter().copied());
     command
 }
@@ -74,7 +95,7 @@ pub fn enter(settings: &[(&str, &str)]) -> Card {
     Card::find().unwrap_or_else(|| {
         let preloaded = env::var_os("LD_PRELOAD").is_some_and(|path| path == library());
         assert!(!preloaded, "{} did not load", library().display());
-        let error = this_program(settings).args(env::args_os().skip(1)).exec();
+        let error = this_program(command, settings).args(env::args_os().skip(1)).exec();
         panic!("cannot start again under the preload library: {error}")
     })
 }
@@ -84,11 +105,25 @@ pub fn enter(settings: &[(&str, &str)]) -> Card {
 /// Call it once, from the test whose full name is `test`: the new process runs that test alone,
 /// under libtest or libtest-mimic.
 pub fn isolate(test: &str, settings: &[(&str, &str)], body: impl FnOnce(Card)) {
+    isolate_under(command, test, settings, body);
+}
+
+/// [`isolate`], under the VFIO stand-in.
+pub fn isolate_vfio(test: &str, settings: &[(&str, &str)], body: impl FnOnce(Card)) {
+    isolate_under(vfio_command, test, settings, body);
+}
+
+fn isolate_under(
+    under: fn(PathBuf) -> Command,
+    test: &str,
+    settings: &[(&str, &str)],
+    body: impl FnOnce(Card),
+) {
     if env::var_os(ISOLATED).is_some_and(|isolated| isolated == test) {
         body(Card::find().expect("the preload library did not load"));
         return println!("{FINISHED}");
     }
-    let output = this_program(settings)
+    let output = this_program(under, settings)
         .args(["--exact", test, "--nocapture", "--include-ignored"])
         .env(ISOLATED, test)
         .output()
@@ -145,12 +180,12 @@ impl Card {
         call!(c"mlx5_umr_sim_objects"() -> u64)
     }
 
-    /// The calls that the kernel has had.
+    /// The calls that the kernel or the stand-in has had.
     pub fn calls(self) -> u64 {
         call!(c"mlx5_umr_sim_calls"() -> u64)
     }
 
-    /// Makes the `nth` kernel call from now fail with `EIO`. 1 is the next, and 0 is none.
+    /// Makes the `nth` such call from now fail with `EIO`. 1 is the next, and 0 is none.
     pub fn fail_call(self, nth: u64) {
         call!(c"mlx5_umr_sim_fail_call"(nth: u64) -> ())
     }
@@ -158,6 +193,11 @@ impl Card {
     /// Makes the `nth` WQE from now fail. 1 is the next, and 0 is none.
     pub fn fail_wqe(self, nth: u64) {
         call!(c"mlx5_umr_sim_fail_wqe"(nth: u64) -> ())
+    }
+
+    /// How often the VFIO stand-in has been asked to serve events.
+    pub fn events_served(self) -> u64 {
+        call!(c"mlx5_umr_sim_events_served"() -> u64)
     }
 
     /// How often the model has refused or flagged something.

@@ -1,0 +1,124 @@
+//! `mlx5-umr probe`.
+
+use std::io::Write;
+
+use anyhow::{Result, bail};
+use mlx5_umr::device::{self, Mlx5dv, Vfio};
+use mlx5_umr::umr::Nic;
+use mlx5_umr::wire::Mode;
+use serde_json::{Value, json};
+
+/// List the mlx5 devices and what UMR can do on each.
+///
+/// Each feature is tried on a throwaway QP and read back by RDMA. Functions that are bound to
+/// vfio-pci are listed but not opened unless they are named, since opening one resets it.
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Probe this device alone: mlx5_0 or the like, vfio:PCI_ADDRESS, sim or sim-privileged
+    #[arg(long, value_name = "NAME")]
+    device: Option<String>,
+    /// Print an array with one object a device
+    #[arg(long)]
+    json: bool,
+}
+
+enum Finding {
+    Usable(Nic),
+    Unusable(String),
+    Untried,
+}
+
+impl Finding {
+    fn of(name: &str) -> Self {
+        mlx5_umr::open(name).map_or_else(|error| Self::Unusable(error.to_string()), Self::Usable)
+    }
+
+    fn to_json(&self, name: &str) -> Value {
+        let nic = match self {
+            Self::Usable(nic) => nic,
+            Self::Unusable(error) => return json!({"name": name, "usable": false, "error": error}),
+            Self::Untried => return json!({"name": name, "usable": null}),
+        };
+        let (caps, support) = (nic.capabilities(), nic.support());
+        let loads = |mode| support.check(mode, caps).is_ok();
+        json!({
+            "name": name,
+            "usable": true,
+            "description": nic.device().description(),
+            "klm": loads(Mode::Klm),
+            "ksm": loads(Mode::Ksm),
+            "mtt": loads(Mode::Mtt),
+            "offsets": support.offsets,
+            "extended_offsets": support.offsets && caps.extended_offset,
+            "holes": support.holes,
+            "max_entries": caps.max_klm_entries,
+            "max_inline_entries": inline_entries(nic),
+            "max_nesting": caps.max_indirection,
+            "min_page_shift": caps.min_page_shift,
+            "max_page_shift": caps.max_page_shift(),
+        })
+    }
+
+    fn print(&self, name: &str, out: &mut impl Write) -> std::io::Result<()> {
+        let nic = match self {
+            Self::Usable(nic) => nic,
+            Self::Unusable(error) => return writeln!(out, "{name}: not usable: {error}"),
+            Self::Untried => return writeln!(out, "{name}: not opened; try `--device {name}`"),
+        };
+        let (caps, support) = (nic.capabilities(), nic.support());
+        writeln!(out, "{}", nic.device().description())?;
+        let mut row = |label: &str, text: &str| writeln!(out, "  {label:<14}{text}");
+        for mode in [Mode::Klm, Mode::Ksm, Mode::Mtt] {
+            let refusal = support.check(mode, caps).err().map(|why| format!("no: {why}"));
+            row(&format!("{mode} tables"), refusal.as_deref().unwrap_or("yes"))?;
+        }
+        let offsets = match (support.offsets, caps.extended_offset) {
+            (true, true) => "yes",
+            (true, false) => "yes, within the first MiB of a table",
+            (false, _) => "no: a table must fit one UMR, and cannot be updated in part",
+        };
+        row("offsets", offsets)?;
+        row("holes", if support.holes { "yes" } else { "no: entries cannot be zapped" })?;
+        let (entries, inline) = (caps.max_klm_entries, inline_entries(nic));
+        row("KLM entries", &format!("{entries} in a key, {inline} inline"))?;
+        row("nesting", &format!("{} keys deep", caps.max_indirection))?;
+        row("page shifts", &format!("{} to {}", caps.min_page_shift, caps.max_page_shift()))
+    }
+}
+
+fn inline_entries(nic: &Nic) -> usize {
+    nic.capabilities().max_inline_blocks() * Mode::Klm.block_entries()
+}
+
+/// Every device, or what is missing if there is none.
+fn survey() -> Result<Vec<(String, Finding)>, device::Error> {
+    let functions = Vfio::list()?;
+    let names = match Mlx5dv::list() {
+        Err(_) if !functions.is_empty() => Vec::new(),
+        names => names?,
+    };
+    let probed = names.into_iter().map(|name| (Finding::of(&name), name));
+    let listed = functions.iter().map(|address| (Finding::Untried, format!("vfio:{address}")));
+    Ok(probed.chain(listed).map(|(finding, name)| (name, finding)).collect())
+}
+
+pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
+    let found = match &args.device {
+        Some(name) => Ok(vec![(name.clone(), Finding::of(name))]),
+        None => survey(),
+    };
+    let findings = found.as_deref().unwrap_or_default();
+    if args.json {
+        let devices: Value = findings.iter().map(|(name, finding)| finding.to_json(name)).collect();
+        writeln!(out, "{devices:#}")?;
+    } else {
+        findings.iter().try_for_each(|(name, finding)| finding.print(name, out))?;
+    }
+    match &found?[..] {
+        [(name, Finding::Unusable(error))] => bail!("{name}: {error}"),
+        all if all.iter().all(|(_, finding)| matches!(finding, Finding::Unusable(_))) => {
+            bail!("none of the {} devices is usable", all.len())
+        }
+        _ => Ok(()),
+    }
+}
