@@ -1,7 +1,7 @@
 //! Reads a scatter list: one fragment a line, as an address and a length.
 
 /// The most fragments in a list.
-pub const MAX_FRAGMENTS: usize = 1 << 22;
+pub const MAX_FRAGMENTS: usize = 1 << 21;
 /// The longest line, in bytes, without its comment.
 pub const MAX_LINE_BYTES: usize = 4096;
 
@@ -100,7 +100,10 @@ struct Reader {
 impl Reader {
     fn line(&mut self, line: usize, content: &str) -> Result<(), Error> {
         let at_line = |fault| Error::Line(line, fault);
-        let (content, comment) = content.split_once('#').unwrap_or((content, ""));
+        let (content, comment) = content
+            .split_once('#')
+            .filter(|(_, rest)| !is_error_cell(rest))
+            .unwrap_or((content, ""));
         if content.len() > MAX_LINE_BYTES {
             return Err(at_line(Fault::Long(content.len())));
         }
@@ -245,7 +248,8 @@ impl Columns {
 
 impl Column {
     fn read(self, what: &'static str, values: &[&str]) -> Result<u64, Fault> {
-        let value = values[self.index];
+        // Data frames write whole numbers so. More zeros could be a thousand.
+        let value = values[self.index].strip_suffix(".0").unwrap_or(values[self.index]);
         let (digits, radix) = digits_and_radix(value);
         let is_number = |radix| !digits.is_empty() && digits.chars().all(|c| c.is_digit(radix));
         if self.says_hex && radix == 10 && is_number(16) {
@@ -266,9 +270,16 @@ pub fn number(word: &str) -> Option<u64> {
     u64::from_str_radix(digits, radix).ok().filter(|_| !digits.starts_with('+'))
 }
 
+/// Whether what follows a `#` is a spreadsheet's mark for a failed formula, and so no comment.
+fn is_error_cell(text: &str) -> bool {
+    let marks = ["N/A", "VALUE!", "REF!", "DIV/0!", "NUM!", "NAME?", "NULL!"];
+    marks.iter().any(|mark| text.starts_with(mark))
+}
+
 /// Whether the value was meant as a number, well formed or not.
 fn looks_numeric(value: &str) -> bool {
     value.trim_start_matches(['-', '+', '.', '$', '(', '[']).starts_with(char::is_numeric)
+        || value.starts_with('#')
         || value.len() >= 4 && value.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 

@@ -2,6 +2,7 @@
 
 mod decode;
 mod input;
+mod map;
 mod probe;
 
 use std::fmt::Display;
@@ -16,6 +17,7 @@ use clap::Parser;
 #[command(name = "mlx5-umr", version)]
 #[command(after_help = "Exit status: 0 done, 1 the work failed, 2 bad input or usage.")]
 enum Command {
+    Map(map::Args),
     Decode(decode::Args),
     Probe(probe::Args),
 }
@@ -25,6 +27,12 @@ enum Command {
 #[error("{0}")]
 struct BadInput(String);
 
+impl BadInput {
+    fn new(error: impl Display) -> Self {
+        Self(error.to_string())
+    }
+}
+
 /// Writes a line to standard error. Unlike `eprintln!`, it does not panic when that is closed.
 fn complain(message: impl Display) {
     let _ = writeln!(io::stderr(), "mlx5-umr: {message}");
@@ -33,6 +41,7 @@ fn complain(message: impl Display) {
 fn run(command: Command) -> Result<()> {
     let mut out = BufWriter::new(io::stdout().lock());
     let result = match command {
+        Command::Map(args) => map::run(&args, &mut out),
         Command::Decode(args) => decode::run(&args, &mut out),
         Command::Probe(args) => probe::run(&args, &mut out),
     };

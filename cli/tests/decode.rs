@@ -64,7 +64,7 @@ fn bad_usage_and_missing_files_exit_with_2() {
 fn input_past_the_limit_is_refused() {
     let path = format!("{}/sparse-input", env!("CARGO_TARGET_TMPDIR"));
     File::create(&path).unwrap().set_len((256 << 20) + 1).unwrap();
-    for subcommand in ["decode"] {
+    for subcommand in ["decode", "map"] {
         let by_name = command(subcommand).arg(&path).output().unwrap();
         let piped =
             command(subcommand).arg("-").stdin(File::open(&path).unwrap()).output().unwrap();

@@ -7,6 +7,7 @@ fn the_usual_ways_of_saving_a_list_read_alike() {
     for text in [
         "0xab000 4096\n0x20 0x140000000\n",
         "0XAB000\t4096\r\n0X20\t5368709120",
+        "700416.0,4096.0\n32.0,5368709120.0\n",
         "700416,4096\r32,5368709120\r",
         "# length of the list: 2\n\n  0xab000 ; 4096 # first\n0x20, 5368709120\n",
         "address length\n0xab000 4096\naddress length\n0x20 5368709120\n",
@@ -43,6 +44,9 @@ fn a_malformed_line_is_named_wherever_it_is() {
         "1.5E+10 4096",
         "ffff0000 beef",
         "address 4096",
+        "#N/A,4096",
+        "#REF!,#REF!",
+        "0x1000 4.000",
     ] {
         for (text, line) in [
             (format!("{bad}\n0 1\n"), 1),
