@@ -90,7 +90,7 @@ pub enum Error {
     /// The process may not open the device.
     #[error(
         "no permission to open the device: give this user read and write access to \
-         /dev/infiniband/uverbs*"
+         /dev/infiniband/uverbs*, and pass those files into a container"
     )]
     Permission,
     /// The context cannot send firmware commands.

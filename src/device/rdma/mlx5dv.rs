@@ -55,11 +55,7 @@ impl Mlx5dv {
                 ("ibv_close_device", library.ibv_close_device),
             )
         };
-        let context = context.map_err(|error| match error {
-            Error::Call { errno: libc::EACCES | libc::EPERM, .. } => Error::Permission,
-            other => devx_refusal(other),
-        })?;
-        Self::new(Domain::allocate(context), options)
+        Self::new(Domain::allocate(context.map_err(open_refusal)?), options)
     }
 
     /// Works in the caller's context and PD, so that keys can be built on the caller's MRs and
@@ -314,6 +310,15 @@ fn given<T, U>(pointer: *mut T) -> Result<NonNull<U>, Error> {
     NonNull::new(pointer.cast()).ok_or(Error::Call { call: "mlx5dv_init_obj", errno: libc::EINVAL })
 }
 
+/// When libibverbs may not open the device's file it tries a link under /dev/char, and may then
+/// report that this is missing.
+fn open_refusal(error: Error) -> Error {
+    match error {
+        Error::Call { errno: libc::EACCES | libc::EPERM | libc::ENOENT, .. } => Error::Permission,
+        other => devx_refusal(other),
+    }
+}
+
 /// The ways in which kernels turn down a context with DEVX, or its first command.
 fn devx_refusal(error: Error) -> Error {
     match error {
@@ -354,4 +359,18 @@ fn mlx5_devices() -> Result<(DeviceList, Vec<NamedDevice>), Error> {
 unsafe fn text(text: *const c_char) -> String {
     // SAFETY: the caller's promise.
     unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_device_file_that_is_closed_or_missing_is_a_matter_of_permission() {
+        let error = |errno| Error::Call { call: "mlx5dv_open_device", errno };
+        for errno in [libc::EACCES, libc::EPERM, libc::ENOENT] {
+            assert_eq!(open_refusal(error(errno)), Error::Permission);
+        }
+        assert_eq!(open_refusal(error(libc::EIO)), error(libc::EIO));
+    }
 }

@@ -1,0 +1,155 @@
+//! What only the mlx5dv back end does.
+
+use std::ptr;
+use std::sync::Arc;
+
+use mlx5_umr::device::{self, Device, Error, Mlx5dv, Mlx5dvOptions, sys};
+use mlx5_umr::map::Format;
+use mlx5_umr::umr::Nic;
+use mlx5_umr::wire::KeySpec;
+use mlx5_umr_launch::Card;
+
+use crate::both::{a_queue_recovers, assert_advice, lists_map, verify};
+
+crate::cases! {
+    lists_map: "MLX5_CQE_SIZE=128", "MLX5_QP_SIGNATURE=1", "MLX5_SHUT_UP_BF=1",
+        "MLX5_UMR_SIM_LINK=roce MLX5_UMR_SIM_FIRST_GID=3";
+    a_queue_recovers: "MLX5_CQE_SIZE=128 MLX5_QP_SIGNATURE=1";
+    queues_say_what_libmlx5_made_of_the_environment: "MLX5_CQE_SIZE=128 MLX5_QP_SIGNATURE=0";
+    each_queue_has_its_own_doorbell: "";
+    devices_are_listed_and_found_by_name: "";
+    a_borrowed_context_stays_open: "";
+    a_parent_domain_can_be_borrowed: "";
+    a_pd_of_another_context_is_refused: "";
+    no_devx_is_explained: "MLX5_UMR_SIM_DEVX=0";
+    a_port_that_is_down_is_explained: "MLX5_UMR_SIM_PORT=down";
+    the_caller_can_choose_port_and_gid: "MLX5_UMR_SIM_LINK=roce MLX5_UMR_SIM_FIRST_GID=3";
+}
+
+/// A context and a PD, as any verbs program has them.
+struct Verbs {
+    context: *mut sys::ibv_context,
+    pd: *mut sys::ibv_pd,
+}
+
+impl Verbs {
+    fn open() -> Self {
+        let library = sys::library().unwrap();
+        // SAFETY: the preload library's device is the only one.
+        unsafe {
+            let list = library.ibv_get_device_list(ptr::null_mut());
+            let context = library.ibv_open_device(*list);
+            library.ibv_free_device_list(list);
+            assert!(!context.is_null());
+            Self { context, pd: library.ibv_alloc_pd(context) }
+        }
+    }
+
+    fn lend(&self, pd: *mut sys::ibv_pd) -> Result<Mlx5dv, Error> {
+        // SAFETY: each test drops the device first.
+        unsafe { Mlx5dv::borrow(self.context, pd, Mlx5dvOptions::default()) }
+    }
+}
+
+impl Drop for Verbs {
+    fn drop(&mut self) {
+        let library = sys::library().unwrap();
+        // SAFETY: both are ours.
+        unsafe {
+            assert_eq!(library.ibv_dealloc_pd(self.pd), 0, "something is left in the PD");
+            assert_eq!(library.ibv_close_device(self.context), 0);
+        }
+    }
+}
+
+fn queues_say_what_libmlx5_made_of_the_environment(name: &str, _: Card) {
+    let device = device::open(name).unwrap();
+    let queue = device.create_queue(16).unwrap();
+    assert_eq!((queue.completions.entry_bytes, queue.send.signatures), (128, true));
+}
+
+fn each_queue_has_its_own_doorbell(name: &str, _: Card) {
+    let device = device::open(name).unwrap();
+    // More than the 16 registers that libmlx5 shares out among ordinary QPs.
+    let registers = (0..24).map(|_| device.create_queue(16).unwrap().send.register);
+    assert_eq!(registers.collect::<std::collections::HashSet<_>>().len(), 24);
+}
+
+fn devices_are_listed_and_found_by_name(name: &str, _: Card) {
+    assert_eq!(Mlx5dv::list().unwrap(), [name]);
+    assert_advice(device::open("mlx5_7"), Error::UnknownName, "mlx5-umr probe");
+    let device = device::open(name).unwrap();
+    assert!(device.description().starts_with("mlx5_0: MT4123, firmware "));
+    assert_eq!(device.create_key(&KeySpec::mtt(8)), Err(Error::NotPrivileged));
+}
+
+fn a_borrowed_context_stays_open(_: &str, card: Card) {
+    let verbs = Verbs::open();
+    let device = verbs.lend(verbs.pd).unwrap();
+    assert_eq!((device.context(), device.pd()), (verbs.context, verbs.pd));
+    verify(&Nic::new(Arc::new(device)).unwrap(), Format::Klm, 100);
+
+    // libmlx5 keeps its doorbell pages until the context goes, so only now is the count steady.
+    let objects = card.objects();
+    let device = verbs.lend(verbs.pd).unwrap();
+    device.create_key(&KeySpec::klm(4)).unwrap();
+    device.create_queue(16).unwrap();
+    drop(device);
+    assert_eq!(card.objects(), objects);
+}
+
+fn a_parent_domain_can_be_borrowed(_: &str, _: Card) {
+    unsafe extern "C" fn allocate(
+        _: *mut sys::ibv_pd,
+        _: *mut std::ffi::c_void,
+        _: usize,
+        _: usize,
+        _: u64,
+    ) -> *mut std::ffi::c_void {
+        panic!("our rings must not come from the caller's allocator")
+    }
+    let verbs = Verbs::open();
+    // SAFETY: the context is open, and the domains go after the device and before the PD.
+    unsafe {
+        let td = sys::ibv_alloc_td(verbs.context, &mut Default::default());
+        let (pd, alloc) = (verbs.pd, Some(allocate as _));
+        let mut attr =
+            sys::ibv_parent_domain_init_attr { pd, td, comp_mask: 1, alloc, ..Default::default() };
+        let parent = sys::ibv_alloc_parent_domain(verbs.context, &mut attr);
+        assert!(!td.is_null() && !parent.is_null());
+        verify(&Nic::new(Arc::new(verbs.lend(parent).unwrap())).unwrap(), Format::Klm, 100);
+        assert_eq!(sys::library().unwrap().ibv_dealloc_pd(parent), 0);
+        assert_eq!(sys::ibv_dealloc_td(td), 0);
+    }
+}
+
+fn a_pd_of_another_context_is_refused(_: &str, _: Card) {
+    let (verbs, other) = (Verbs::open(), Verbs::open());
+    for pd in [other.pd, ptr::null_mut()] {
+        assert_advice(verbs.lend(pd), Error::ForeignContext, "same context");
+    }
+}
+
+fn no_devx_is_explained(name: &str, _: Card) {
+    assert_advice(device::open(name), Error::NoDevx, "current firmware");
+    let verbs = Verbs::open();
+    assert_advice(verbs.lend(verbs.pd), Error::NoDevx, "MLX5DV_CONTEXT_FLAGS_DEVX");
+}
+
+fn a_port_that_is_down_is_explained(name: &str, _: Card) {
+    assert_advice(mlx5_umr::open(name), Error::PortDown { port: 1 }, "bring the link up");
+}
+
+fn the_caller_can_choose_port_and_gid(name: &str, _: Card) {
+    let open = |port, gid_index| {
+        let options = Mlx5dvOptions { port: Some(port), gid_index: Some(gid_index) };
+        Nic::new(Arc::new(Mlx5dv::open(name, options)?))
+    };
+    verify(&open(1, 4).unwrap(), Format::Klm, 3);
+    for port in [0, 2] {
+        assert_advice(open(port, 4), Error::NoSuchPort { port, ports: 1 }, "ports 1 to 1");
+    }
+    for index in [0, 200] {
+        assert_advice(open(1, index), Error::NoGid { port: 1 }, "ibv_devinfo");
+    }
+}
