@@ -1,0 +1,29 @@
+//! Us, libmlx5 and the floor, interleaved in one process: `cargo bench --bench peers`.
+//!
+//! After `--` it takes `--json`, and words that a case's name must contain.
+//! `docs/performance.md` has the method.
+
+mod floor;
+mod libmlx5;
+mod mapper;
+mod post;
+mod report;
+mod rig;
+mod scale;
+mod tables;
+
+use report::Report;
+use rig::Rig;
+
+fn main() {
+    // Both sides then ring the same kind of doorbell, and libmlx5 does not lock its CQ.
+    let settings = [("MLX5_SHUT_UP_BF", "1"), ("MLX5_SINGLE_THREADED", "1")];
+    let card = mlx5_umr_launch::rdma_core_present().then(|| mlx5_umr_launch::enter(&settings));
+    let mut report = Report::from_args();
+    let rig = Rig::new(card);
+    post::run(&mut report, &rig);
+    tables::run(&mut report);
+    mapper::run(&mut report, &rig);
+    scale::run(&mut report, &rig);
+    report.finish();
+}
