@@ -39,7 +39,7 @@ pub enum Error {
     )]
     NotPrivileged,
     /// A key was asked for with no entries, or with more than the device allows.
-    #[error("a {mode} key holds from 1 to {limit} entries on this device, not {entries}")]
+    #[error("one {mode} key holds from 1 to {limit} entries on this device, not {entries}")]
     KeySize {
         /// The key's mode.
         mode: Mode,

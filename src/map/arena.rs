@@ -51,6 +51,21 @@ impl Arena {
         slot_bytes: u64,
         direction: Direction,
     ) -> Result<Self, Error> {
+        // Room for the whole table twice, which a device that takes no offsets needs.
+        let defaults = QueueConfig::default();
+        let staging_bytes = defaults.staging_bytes.min(2 * slots as usize * size_of::<Klm>());
+        let queue = QueueConfig { ring_blocks: 256, staging_bytes, ..defaults };
+        Self::with_queue(nic, slots, slot_bytes, direction, &queue)
+    }
+
+    /// As [`new`](Self::new), with these settings for the arena's queue.
+    pub fn with_queue(
+        nic: &Nic,
+        slots: u32,
+        slot_bytes: u64,
+        direction: Direction,
+        queue: &QueueConfig,
+    ) -> Result<Self, Error> {
         let (shift, min, max) =
             (slot_bytes.trailing_zeros() as u8, MIN_PAGE_SHIFT, Ksms::MAX_SHIFT);
         if !slot_bytes.is_power_of_two() {
@@ -64,9 +79,7 @@ impl Arena {
             nic.create_key(if as_ksm { KeySpec::ksm(slots, shift) } else { KeySpec::klm(slots) })?;
         let hole = nic.create_key(KeySpec::klm(1))?;
 
-        let (capacity, defaults) = (slots as usize, QueueConfig::default());
-        let staging_bytes = defaults.staging_bytes.min(2 * capacity * size_of::<Klm>());
-        let queue = Queue::new(nic, &QueueConfig { ring_blocks: 256, staging_bytes, ..defaults })?;
+        let (capacity, queue) = (slots as usize, Queue::new(nic, queue)?);
         let limit = queue.max_table_blocks().saturating_mul(Mode::Klm.block_entries());
         umr::within("without table offsets, the number of slots in an arena", capacity, limit)?;
         Ok(Self {

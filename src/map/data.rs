@@ -35,6 +35,8 @@ impl Mapper {
         }
         // A dead QP has no slots left, so a stack that reconnects does not make the list grow.
         let index = self.qps.iter().position(|qp| qp.queue.is_dead()).unwrap_or(self.qps.len());
+        self.ledger.counters.queue.emergency_uses +=
+            self.qps.get(index).map_or(0, |dead| dead.queue.emergency_uses());
         let id = QpId { index, queue: queue.id() };
         let (staged, revoking, blocked) = Default::default();
         self.qps.splice(

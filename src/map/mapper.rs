@@ -243,6 +243,7 @@ impl Mapper {
     /// What the mapper has done, and what it held at the last [`reap`](Self::reap).
     pub fn counters(&self) -> Counters {
         let mut counters = Counters { queue: self.queue.stats(), ..self.ledger.counters };
+        counters.queue.emergency_uses += self.ledger.counters.queue.emergency_uses;
         counters.queue.emergency_uses +=
             self.qps.iter().map(|qp| qp.queue.emergency_uses()).sum::<u64>();
         for slot in &self.ledger.slots {

@@ -71,13 +71,20 @@ impl Scatter {
 
     #[inline]
     fn adopt(&mut self, part: Part) {
-        let device = Some(part.buffer.device_id());
-        if self.parts.is_empty() {
+        self.parts.push(part);
+        self.account_for(self.parts.len() - 1);
+    }
+
+    /// Adds a buffer to what is known of those before it.
+    #[inline]
+    fn account_for(&mut self, index: usize) {
+        let buffer = &self.parts[index].buffer;
+        let device = Some(buffer.device_id());
+        if index == 0 {
             (self.device, self.lacking) = (device, Access::empty());
         }
         self.device = self.device.filter(|_| self.device == device);
-        self.lacking |= !part.buffer.access();
-        self.parts.push(part);
+        self.lacking |= !buffer.access();
     }
 
     /// The fragments, in order. A range longer than 2 GiB counts as several.
@@ -136,6 +143,7 @@ impl Scatter {
     fn move_tail(&mut self, first_part: usize, first_fragment: usize, to: &mut Self) {
         to.fragments.extend(self.fragments.drain(first_fragment..));
         self.parts.drain(first_part..).for_each(|part| to.adopt(part));
+        (0..self.parts.len()).for_each(|index| self.account_for(index));
     }
 
     /// Each buffer with its fragments.

@@ -6,7 +6,7 @@ use core::ops::Range;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::{Error, MIN_PAGE_SHIFT, Sge, Table, entries_of, klm};
-use crate::wire::{Block, Key, Klm, Ksm, Mode, Mtt};
+use crate::wire::{Block, Key, Klm, Ksm, Mode, Mtt, RepeatHeader};
 
 /// An entry that a [`Patch`] can write: [`Mtt`], [`Klm`] or [`Ksm`].
 pub trait Entry: Copy + Default + FromBytes + IntoBytes + Immutable + KnownLayout {
@@ -195,6 +195,9 @@ impl<E: Entry, F: Fn(u64) -> E> Table for Patch<'_, E, F> {
     fn fill(&mut self, out: &mut [Block]) -> Result<(), Error> {
         for slot in entries_of(out) {
             *slot = self.entry(self.next)?;
+            if self.next == 0 && E::MODE == Mode::Klm && looks_like_header(slot) {
+                return Err(Error::ReservedKey);
+            }
             self.next = self.next.saturating_add(1);
         }
         match self.bytes {
@@ -204,6 +207,11 @@ impl<E: Entry, F: Fn(u64) -> E> Table for Patch<'_, E, F> {
             _ => Ok(()),
         }
     }
+}
+
+/// A repeat block cannot be patched either, as its header would no longer hold.
+fn looks_like_header(entry: &impl Entry) -> bool {
+    Klm::ref_from_bytes(entry.as_bytes()).is_ok_and(|klm| klm.key == RepeatHeader::MARKER)
 }
 
 impl<E, F> fmt::Debug for Patch<'_, E, F> {

@@ -180,7 +180,7 @@ impl<'q, Q: Post> Batch<'q, Q> {
         add: impl FnOnce(&mut Self) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let checkpoint = self.queue.sender().checkpoint();
-        add(self).inspect_err(|_| self.queue.sender().roll_back(checkpoint))
+        add(self).map_err(|error| self.queue.sender().refuse(checkpoint, error))
     }
 
     #[inline(always)]
@@ -303,7 +303,7 @@ unsafe fn load_staged<Q: Post, T: Table>(
             (Err(error), _) => return Err(error),
         }
     };
-    send().inspect_err(|_| queue.sender().roll_back(checkpoint))
+    send().map_err(|error| queue.sender().refuse(checkpoint, error))
 }
 
 #[inline(always)]

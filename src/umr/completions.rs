@@ -17,6 +17,8 @@ pub struct CompletionQueue {
 
 // SAFETY: the ring and the record are tied to no thread.
 unsafe impl Send for CompletionQueue {}
+// SAFETY: its pointers are followed only through `&mut self`.
+unsafe impl Sync for CompletionQueue {}
 
 impl CompletionQueue {
     /// Takes over a CQ of which nothing has been consumed.

@@ -66,6 +66,8 @@ pub(super) struct Doorbell {
 
 // SAFETY: the record and the register are tied to no thread.
 unsafe impl Send for Doorbell {}
+// SAFETY: its pointers are followed only through `&mut self`.
+unsafe impl Sync for Doorbell {}
 
 impl Doorbell {
     /// # Safety

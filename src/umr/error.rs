@@ -21,6 +21,9 @@ pub enum Error {
     /// There is no room now; there will be once earlier requests complete.
     #[error("the queue is full: {needed} {what} needed, {free} free")]
     Full { what: &'static str, needed: usize, free: usize },
+    /// One batch cannot hold the request, even on an idle queue.
+    #[error("the request needs more {0} than the queue has: make the queue larger, or use `post`")]
+    TooLarge(&'static str),
     /// A size or a value is past a limit of the device, the key or the queue.
     #[error("{what} is {value}, and the limit is {limit}")]
     Limit { what: &'static str, value: u64, limit: u64 },
@@ -43,7 +46,7 @@ pub enum Error {
     #[error("this device does not support {0}")]
     Unsupported(&'static str),
     /// The table is not of the key's mode.
-    #[error("a {table} table cannot go into a {key} key")]
+    #[error("the table has {table} entries, but the key takes {key} entries")]
     WrongMode { table: Mode, key: Mode },
     /// The table's slots are not the size of the key's.
     #[error("the table has slots of 2^{table} bytes, and the key of 2^{key}")]

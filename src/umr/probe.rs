@@ -16,7 +16,6 @@ use crate::wire::{Access, BLOCK_BYTES, Key, KeySpec, Klm, Ksm, Mode, Mtt};
 
 /// Too many to go inline, and few enough for the emergency buffer.
 const ENTRIES: usize = 128;
-const QUARTER: usize = ENTRIES / 4;
 /// The page that each quarter starts with.
 const PAGES: [usize; 4] = [2, 0, 3, 1];
 
@@ -71,6 +70,8 @@ struct Trial {
     mode: Mode,
     feature: Feature,
     shift: u8,
+    /// The entries in a quarter of the table.
+    quarter: usize,
     config: QueueConfig,
 }
 
@@ -89,21 +90,23 @@ impl Trial {
         let config =
             QueueConfig { ring_blocks: 32, staging_bytes: 0, chunk_bytes, ..<_>::default() };
         let (queue, peer) = (Queue::new(&nic, &config)?, Loopback::new(&nic, 8)?);
+        let limit = if mode == Mode::Mtt { u32::MAX } else { nic.capabilities().max_klm_entries };
+        let quarter = (limit as usize).clamp(4, ENTRIES) / 4;
         let page_shift = if mode == Mode::Klm { 0 } else { shift };
-        let key = nic.create_key(KeySpec { mode, page_shift, ..KeySpec::klm(ENTRIES as u32) });
+        let key = nic.create_key(KeySpec { mode, page_shift, ..KeySpec::klm(4 * quarter as u32) });
         // Firmware that has a kind of key may still refuse it to this process.
         let keys = match key {
             Err(Error::Device(_)) if mode != Mode::Klm && feature == Feature::Load => None,
             key => Some((key?, Mkey::new(device, KeySpec::klm(1))?)),
         };
-        Ok(Self { queue, peer, keys, memory, mode, feature, shift, config })
+        Ok(Self { queue, peer, keys, memory, mode, feature, shift, quarter, config })
     }
 
     fn run(mut self) -> Result<(), Error> {
         let (addr, lkey, shift) = (self.memory.addr(), self.memory.key(), self.shift);
         let sge = move |page: usize| Sge::new(addr + (page << shift) as u64, 1 << shift, lkey);
         let klm = move |page| Klm::new(sge(page).addr, sge(page).len, lkey);
-        let list: [Sge; ENTRIES] = std::array::from_fn(|index| sge(PAGES[index / QUARTER]));
+        let list: Vec<_> = (0..4 * self.quarter).map(|at| sge(PAGES[at / self.quarter])).collect();
         let access = Access::REMOTE_READ;
         match self.mode {
             Mode::Klm => {
@@ -121,8 +124,8 @@ impl Trial {
             Mode::Mtt => {
                 let base = self.memory.dma_addr().filter(|base| base.is_multiple_of(1 << shift));
                 let base = base.ok_or(Error::Unsupported("DMA addresses"))?;
-                let pages = list.map(|sge| base + (sge.addr - addr));
-                let table = Mtts::new(&pages, shift, 0, (ENTRIES << shift) as u64)?;
+                let pages = Vec::from_iter(list.iter().map(|sge| base + (sge.addr - addr)));
+                let table = Mtts::new(&pages, shift, 0, (pages.len() << shift) as u64)?;
                 // SAFETY: see `post`. If the addresses are wrong, the device only reads them.
                 self.post(|b, key, _| unsafe { b.register(key, table, access) })?;
                 self.go_on(|page| Mtt::new(base + (page << shift) as u64))
@@ -134,9 +137,10 @@ impl Trial {
     fn go_on<E: Entry>(&mut self, entry: impl Fn(usize) -> E) -> Result<(), Error> {
         let mut pages = PAGES.map(Some);
         self.expect(pages)?;
-        let current = |index: u64| entry(PAGES[index as usize / QUARTER]);
-        let (third, entries) = (2 * QUARTER as u64, ENTRIES as u64);
-        let new = [entry(PAGES[0]); QUARTER];
+        let quarter = self.quarter;
+        let current = |index: u64| entry(PAGES[index as usize / quarter]);
+        let (third, entries) = (2 * quarter as u64, 4 * quarter as u64);
+        let new = vec![entry(PAGES[0]); quarter];
         pages[2] = match self.feature {
             Feature::Load => return Ok(()),
             Feature::Offsets => pages[0],
@@ -145,7 +149,7 @@ impl Trial {
         self.post(|b, key, hole| {
             let patch = match pages[2] {
                 Some(_) => Patch::write(third, &new, entries, current),
-                None => Patch::zap(third..third + QUARTER as u64, hole, entries, current),
+                None => Patch::zap(third..third + quarter as u64, hole, entries, current),
             };
             // SAFETY: see `post`; `current` is what was registered.
             unsafe { b.update(key, patch?) }
@@ -168,8 +172,8 @@ impl Trial {
         let rkey = self.keys.as_ref().map_or(Key(0), |(key, _)| key.key());
         for (quarter, page) in pages.into_iter().enumerate() {
             // A refused read costs a QP reset, so one will do.
-            for end in [0, QUARTER - 1].into_iter().take(1 + usize::from(page.is_some())) {
-                let (addr, mut seen) = ((quarter * QUARTER + end) << self.shift, [0; 8]);
+            for end in [0, self.quarter - 1].into_iter().take(1 + usize::from(page.is_some())) {
+                let (addr, mut seen) = ((quarter * self.quarter + end) << self.shift, [0; 8]);
                 match (self.peer.read(rkey, addr as u64, &mut seen), page) {
                     (Ok(()), Some(page)) if seen == mark(page) => {}
                     (Err(Error::Failed { .. }), None) => {}

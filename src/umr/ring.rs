@@ -44,6 +44,8 @@ pub(super) struct Ring<'a> {
 
 // SAFETY: the ring is the CPU's only way to its memory, and is tied to no thread.
 unsafe impl Send for Ring<'_> {}
+// SAFETY: through `&self` it is only read.
+unsafe impl Sync for Ring<'_> {}
 
 impl<'a> Ring<'a> {
     pub fn new(memory: &'a mut [Block], index: u16) -> Result<Self, Error> {
@@ -147,6 +149,10 @@ impl<'a> Ring<'a> {
     fn full(&self, needed: usize) -> Error {
         if self.closed {
             return Error::Dead;
+        }
+        if self.head == self.tail {
+            let (value, limit) = (needed as u64, self.room() as u64);
+            return Error::Limit { what: "for this ring, the WQE's size in blocks", value, limit };
         }
         Error::Full { what: "ring blocks", needed, free: self.room() }
     }

@@ -36,6 +36,8 @@ struct Undo(NonNull<StateCell>, State);
 
 // SAFETY: a `StateCell` is `Sync`.
 unsafe impl Send for Undo {}
+// SAFETY: its pointers are followed only through `&mut self`.
+unsafe impl Sync for Undo {}
 
 /// A point to which a [`Sender`] can go back.
 pub(super) struct Checkpoint(Mark, usize);
@@ -121,7 +123,7 @@ impl Sender {
 
     /// Takes back what was appended since the checkpoint and is not published.
     #[cold]
-    pub(super) fn roll_back(&mut self, Checkpoint(mark, undos): Checkpoint) {
+    fn roll_back(&mut self, Checkpoint(mark, undos): Checkpoint) {
         let published_since = mark.head < self.encoder.ring.published();
         for Undo(cell, state) in self.undo.drain(if published_since { 0 } else { undos }..).rev() {
             // SAFETY: the promise made to `record`.
@@ -129,6 +131,19 @@ impl Sender {
         }
         self.encoder.rewind(mark);
         self.staging.rewind(self.encoder.ring.head());
+    }
+
+    /// Takes back a request that failed with `error`. If it had the queue to itself and still
+    /// found no room, it never will, so the error must not promise any.
+    #[cold]
+    pub(super) fn refuse(&mut self, checkpoint: Checkpoint, error: Error) -> Error {
+        self.roll_back(checkpoint);
+        match error {
+            Error::Full { what, .. } if self.encoder.ring.tail() == self.encoder.ring.head() => {
+                Error::TooLarge(what)
+            }
+            error => error,
+        }
     }
 
     /// Takes back all that is not published.

@@ -45,6 +45,8 @@ pub(super) struct VerbsQp {
 
 // SAFETY: verbs objects are tied to no thread, and the ring is ours.
 unsafe impl Send for VerbsQp {}
+// SAFETY: its pointers are followed only through `&mut self`.
+unsafe impl Sync for VerbsQp {}
 
 impl Drop for VerbsQp {
     fn drop(&mut self) {
@@ -152,6 +154,8 @@ impl VerbsQp {
         let needed = sender.encoder.ring.wqes(ours.clone()).count() + requests.len();
         if needed == 0 {
             return Ok(());
+        } else if needed > self.credits && sender.encoder.ring.tail() == ours.start {
+            return within("the number of requests in a batch", needed, self.credits);
         } else if needed > self.credits {
             return Err(Error::Full { what: "requests", needed, free: self.credits });
         }
