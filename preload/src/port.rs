@@ -26,6 +26,7 @@ pub fn describe_context(call: &mut Call) {
         max_rq_desc_sz: 512,
         max_send_wqebb: MAX_RING_ENTRIES,
         max_recv_wr: MAX_RING_ENTRIES,
+        max_srq_recv_wr: MAX_RING_ENTRIES,
         num_ports: PORT.into(),
         comp_mask: UPDATE_TAG,
         response_length: size_of::<abi::ContextResponse>() as u32,

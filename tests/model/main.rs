@@ -1,0 +1,9 @@
+//! The software ConnectX, driven by hand-built WQEs and by nothing of the driver.
+
+mod accepted;
+mod faults;
+mod garbage;
+mod memory;
+mod rig;
+mod rules;
+mod traffic;
