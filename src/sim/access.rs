@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::Violation;
 use super::keys::{Keys, Mkey};
 use super::report::seen;
+use super::table::Table;
 use crate::wire::{Access, Key, Klm, MkeyContext, Mode, Mtt, RepeatEntry, Syndrome};
 
 const REMOTE: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE).union(Access::ATOMIC);
@@ -273,6 +274,13 @@ impl Walk<'_> {
             (usize::from(header.entries.get()) + 1, header.repeat_count.get().into())
         });
         let cycle_bytes = table.bytes_before(end_slot).max(1);
+        if self.survey && header.is_some() {
+            let end = offset.saturating_add(len).min(cycle_bytes.saturating_mul(cycles));
+            for slot in 1..end_slot {
+                self.survey_strand(table, slot, cycle_bytes, offset..end, depth);
+            }
+            return Ok(());
+        }
         let mut position = table.seek(offset % cycle_bytes);
         for cycle in offset / cycle_bytes..cycles {
             let Some((first_slot, mut skip)) = position else { break };
@@ -293,5 +301,36 @@ impl Walk<'_> {
             position = Some((1, 0));
         }
         self.refuse(14, key, "the access runs past its table")
+    }
+
+    /// Takes only the cycles in which a strand lies within its key, of what may be billions.
+    fn survey_strand(
+        &mut self,
+        table: &Table,
+        slot: usize,
+        cycle_bytes: u64,
+        window: Range<u64>,
+        depth: u8,
+    ) {
+        let strand: RepeatEntry = table.get(slot);
+        let Some(child) = self.keys.get(Key(strand.key.get())) else { return };
+        let (bytes, stride) = (u64::from(strand.len.get()), u64::from(strand.stride.get()));
+        let start = child.context.start_addr.get();
+        let end = if child.is_endless() {
+            u64::MAX
+        } else {
+            start.saturating_add(child.context.len.get())
+        };
+        let cycle_at = |addr: u64| addr.saturating_sub(strand.addr.get()).checked_div(stride);
+        let first =
+            (window.start / cycle_bytes).max(cycle_at(start.saturating_sub(bytes)).unwrap_or(0));
+        // With no stride, the second cycle completes what the window cut off the first.
+        let last = cycle_at(end).unwrap_or(first.saturating_add(1));
+        for cycle in (first..window.end.div_ceil(cycle_bytes)).take_while(|&cycle| cycle <= last) {
+            let at = (cycle * cycle_bytes).saturating_add(table.bytes_before(slot));
+            let (from, to) = (at.max(window.start), at.saturating_add(bytes).min(window.end));
+            let skip = cycle * stride + (from - at);
+            let _ = self.child(table.get(slot), skip, to.saturating_sub(from), depth);
+        }
     }
 }

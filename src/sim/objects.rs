@@ -204,7 +204,16 @@ impl Sim {
 
     /// Sets a QP's attributes, if its state may go to theirs. A reset drops the WQEs that have
     /// not run and the CQEs that are not written, and leaves the doorbell record as it is.
+    ///
+    /// A queue from [`Device::create_queue`] can only be put in error: after a reset behind its
+    /// owner's back it would run old WQEs again.
     pub fn modify_qp(&self, qpn: u32, attributes: QpAttributes) -> Result<(), Error> {
+        let own = self.card().qps.get(&qpn).is_some_and(|qp| qp.memory.is_some());
+        require(!own || attributes.state == QpState::Error, "MODIFY_QP", EINVAL)?;
+        self.set_qp(qpn, attributes)
+    }
+
+    fn set_qp(&self, qpn: u32, attributes: QpAttributes) -> Result<(), Error> {
         use QpState::{Error as Failed, Init, ReadyToReceive, ReadyToSend, Reset};
         const CALL: &str = "MODIFY_QP";
         let card = &mut *self.card();
@@ -325,7 +334,7 @@ unsafe impl Device for Sim {
     }
 
     unsafe fn reset_queue(&self, qpn: u32) -> Result<(), Error> {
-        self.modify_qp(qpn, QpAttributes::default())?;
+        self.set_qp(qpn, QpAttributes::default())?;
         if let Some(qp) = self.card().qps.get_mut(&qpn) {
             qp.spec.clear_send_record();
             qp.attributes = looped_back(qpn);

@@ -1,7 +1,7 @@
 //! The card's pace, and each fault that can be injected.
 
 use mlx5_umr::device::{Device, Error, PinnedMemory};
-use mlx5_umr::sim::{Config, Fault};
+use mlx5_umr::sim::{Config, Fault, QpAttributes, QpState};
 use mlx5_umr::wire::{Access, CqeOpcode, DataSegment, Fence, KeySpec, Opcode, Syndrome};
 
 use crate::rig::{Rig, Wqe};
@@ -117,6 +117,15 @@ fn a_failed_reset_leaves_the_qp_in_error() {
     rig.sim.inject(Fault::Reset);
     // SAFETY: the queue is ours.
     assert!(unsafe { rig.sim.reset_queue(rig.queue.raw.send.qpn) }.is_err());
+    assert_eq!(rig.run(nops(1)), [FLUSHED]);
+}
+
+#[test]
+fn a_drivers_queue_can_be_stopped_from_outside_but_not_reset() {
+    let mut rig = Rig::ordinary();
+    let qpn = rig.queue.raw.send.qpn;
+    assert!(rig.sim.modify_qp(qpn, QpAttributes::default()).is_err());
+    rig.sim.modify_qp(qpn, QpAttributes { state: QpState::Error, ..Default::default() }).unwrap();
     assert_eq!(rig.run(nops(1)), [FLUSHED]);
 }
 

@@ -107,6 +107,14 @@ fn reach_is_exact_and_sees_past_holes() {
     assert_eq!(reached(&rig), [98, 99, 200]);
     rig.accepts(Wqe::invalidate(key));
     assert_eq!(reached(&rig), []);
+
+    let endless = Wqe::umr(child).table(&repeat_block(&rig, 16, u32::MAX, 2)[..]);
+    rig.accepts(endless.len(16 * u64::from(u32::MAX)));
+    rig.accepts(Wqe::umr(key).table(&[Klm::new(22, 12, child)]).enable(12));
+    assert_eq!(reached(&rig), [16, 17, 20, 21, 74, 75, 76, 77, 78, 79, 80, 81]);
+    rig.accepts(Wqe::umr(child).access(Access::REMOTE_READ));
+    let end = rig.memory.addr() + MEMORY_BYTES as u64;
+    assert!(rig.sim.reaches(end - 1..end) && !rig.sim.reaches(end..end + 100));
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Each rule of `docs/model.md`, tripped in each of its ways.
 
 use mlx5_umr::device::{Device, Error, PinnedMemory};
-use mlx5_umr::sim::{Config, QpAttributes, Sim, Violation};
+use mlx5_umr::sim::{Config, Sim, Violation};
 use mlx5_umr::wire::{
     Access, Capabilities, DataSegment, Fence, Key, KeySpec, Klm, Mask, MkeyContext, Mtt, Opcode,
     RepeatEntry, RepeatHeader, Syndrome, UmrFlags,
@@ -9,6 +9,7 @@ use mlx5_umr::wire::{
 use zerocopy::IntoBytes;
 
 use crate::rig::{BLOCKS, Queue, Rig, Wqe, bytes_at};
+use crate::traffic::End;
 
 /// The syndrome, the vendor's and the hardware's, if they are those of a real card.
 fn real_codes(violation: Violation) -> Option<[u8; 3]> {
@@ -225,7 +226,7 @@ fn rule_11_what_needs_fast_registration() {
     }
     // A privileged function's QP that was made without it.
     let mut rig = Rig::privileged();
-    let mut end = crate::traffic::End::new(&rig.sim, |spec| spec.fast_registration = false);
+    let mut end = End::new(&rig.sim, |spec| spec.fast_registration = false);
     end.connect(end.qpn, false);
     std::mem::swap(&mut rig.queue, &mut end.queue);
     rig.refuses(11, Wqe::umr(rig.key(KeySpec::mtt(8))).table(&[Mtt::new(0x1000)]));
@@ -417,8 +418,12 @@ fn rule_16_overruns_and_work_before_rts() {
     assert_eq!(rig.run(full().map(Wqe::unsignalled)), []);
     rig.refuses(16, Wqe::nop());
 
-    rig.sim.modify_qp(rig.queue.raw.send.qpn, QpAttributes::default()).unwrap();
-    rig.refuses(16, Wqe::nop());
+    let mut new = End::new(&rig.sim, |_| {});
+    new.queue.post([Wqe::nop()]);
+    assert_eq!(
+        (new.syndromes(), rig.flagged()),
+        (vec![Some(Syndrome::LocalQpOperation)], vec![16])
+    );
 
     rig.queue.post(full());
     rig.sim.progress();

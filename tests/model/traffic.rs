@@ -77,7 +77,7 @@ impl End {
         }
     }
 
-    fn syndromes(&mut self) -> Vec<Option<Syndrome>> {
+    pub fn syndromes(&mut self) -> Vec<Option<Syndrome>> {
         self.sim.progress();
         self.queue.completions().iter().map(|done| done.fault.map(|f| f.syndrome)).collect()
     }
