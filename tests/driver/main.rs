@@ -7,8 +7,15 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod data_queue;
+mod encoder;
 mod faults;
+mod probes;
 mod property;
+mod queue;
+mod requests;
+mod staging;
+mod tables;
 
 use mlx5_umr::mtt::{Extent, Table};
 use mlx5_umr::umr::{self, Encoder};

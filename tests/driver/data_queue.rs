@@ -1,0 +1,164 @@
+//! UMRs on a ring of the caller's, with the transfers that use them.
+
+use std::task::Poll;
+
+use mlx5_umr::mtt::{Klms, Sge};
+use mlx5_umr::sim::Config;
+use mlx5_umr::umr::{Error, Transfer};
+use mlx5_umr::wire::{Access, Fence, KeySpec};
+
+use crate::support::*;
+
+#[test]
+fn a_send_follows_its_unsignalled_umr_under_one_doorbell() {
+    for config in
+        [Config::default(), Config { signatures: true, cqe_bytes: 128, ..Config::default() }]
+    {
+        let rig = Rig::new(config);
+        let memory = rig.memory(2 * PAGE);
+        let (list, mut key) = (memory.sges(&ragged(257)), rig.key(KeySpec::klm(257)));
+        let (mut queue, mut qp) = rig.data_queue(16, &staging(8192));
+        for count in (1..=257).step_by(8) {
+            let (expected, before) = (bytes_of(&list[..count]), rig.sim.stats().doorbells);
+            let mut batch = queue.batch();
+            unsafe {
+                batch.invalidate(&mut key).unwrap();
+                let lkey = batch.register(&mut key, Klms::new(&list[..count]), Access::empty());
+                let all = Sge::new(0, expected.len() as u32, lkey.unwrap());
+                batch.transfer(Transfer::send(all)).unwrap();
+            }
+            let token = batch.ring().unwrap();
+            assert_eq!(
+                (rig.sim.stats().doorbells - before, queue.status(token)),
+                (1, Poll::Pending)
+            );
+            qp.complete(&mut queue);
+            assert_eq!((queue.status(token), qp.poll()), (Poll::Ready(Ok(())), None));
+            assert_eq!(rig.sim.take_messages()[0].data, expected);
+        }
+    }
+}
+
+#[test]
+fn the_fences_follow_the_devices_capability() {
+    use Fence::*;
+    let cases = [
+        (None, [None, Small, Reads, SmallAndReads]),
+        (Small, [Small, Small, Reads, SmallAndReads]),
+        (Strong, [Strong, Small, Strong, Strong]),
+    ];
+    for (umr_fence, [registration, send, revocation, revocation_after_umr]) in cases {
+        let rig = Rig::new(card(|caps| caps.umr_fence = umr_fence));
+        let memory = rig.memory(PAGE);
+        let (list, mut key) = (memory.sges(&ragged(3)), rig.key(KeySpec::klm(4)));
+        let (mut queue, mut qp) = rig.data_queue(32, &staging(0));
+        let mut batch = queue.batch();
+        unsafe {
+            let lkey = batch.register(&mut key, Klms::new(&list), READ).unwrap();
+            batch.transfer(Transfer::send(Sge::new(0, 9, lkey))).unwrap();
+            batch.replace(&mut key, Klms::new(&list[1..])).unwrap();
+            batch.set_access(&mut key, WRITE).unwrap();
+            batch.retag(&mut key).unwrap();
+            batch.invalidate(&mut key).unwrap();
+        }
+        let _ = batch.ring().unwrap();
+        qp.complete(&mut queue);
+        let fences: Vec<_> = qp.ring.ctrls(0).iter().map(|ctrl| ctrl.fence().unwrap()).collect();
+        assert_eq!(fences[..3], [registration, send, revocation]);
+        assert_eq!(fences[3..], [revocation_after_umr; 3]);
+    }
+}
+
+#[test]
+fn a_dropped_batch_does_not_cost_the_next_send_its_fence() {
+    let rig = Rig::ordinary();
+    let memory = rig.memory(PAGE);
+    let (list, mut key) = (memory.sges(&ragged(3)), rig.key(KeySpec::klm(4)));
+    let (mut queue, mut qp) = rig.data_queue(16, &staging(0));
+    let mut batch = queue.batch();
+    let lkey = unsafe { batch.register(&mut key, Klms::new(&list), READ) }.unwrap();
+    let registered = batch.ring_unsignalled().unwrap();
+    let send = Transfer::send(Sge::new(0, 18, lkey));
+    unsafe { queue.batch().transfer(send) }.unwrap();
+    let mut batch = queue.batch();
+    unsafe { batch.transfer(send) }.unwrap();
+    let _ = batch.ring().unwrap();
+    qp.complete(&mut queue);
+    assert_eq!((queue.status(registered), qp.poll()), (Poll::Ready(Ok(())), None));
+    assert_eq!(rig.sim.take_messages()[0].data, bytes_of(&list));
+}
+
+#[test]
+fn a_completion_names_an_outstanding_wqe_and_frees_those_up_to_it() {
+    let rig = Rig::ordinary();
+    let (mut key, (mut queue, mut qp)) = (rig.key(KeySpec::klm(4)), rig.data_queue(4, &staging(0)));
+    let mut post = |queue: &mut mlx5_umr::umr::DataQueue| {
+        let mut batch = queue.batch();
+        unsafe { batch.invalidate(&mut key) }?;
+        batch.ring()
+    };
+    let (first, second) = (post(&mut queue).unwrap(), post(&mut queue).unwrap());
+    assert_eq!(post(&mut queue), Err(Error::Full { what: "ring blocks", needed: 2, free: 0 }));
+    assert_eq!([0, 1, 2, 4].map(|at| queue.token_at(at)), [Some(first), None, Some(second), None]);
+
+    qp.complete(&mut queue);
+    assert_eq!([first, second].map(|it| queue.status(it).is_ready()), [true, false]);
+    assert_eq!((queue.token_at(0), post(&mut queue).is_ok()), (None, true));
+    qp.complete(&mut queue);
+    unsafe { queue.completed(first) }.unwrap();
+    assert_eq!(queue.status(second), Poll::Ready(Ok(())), "an old token takes nothing back");
+
+    let foreign = rig.queue().everything();
+    assert_eq!(unsafe { queue.completed(foreign) }, Err(Error::Foreign("token")));
+    assert_eq!(queue.status(foreign), Poll::Ready(Err(Error::Foreign("token"))));
+}
+
+#[test]
+fn a_dead_qp_leaves_its_keys_live_and_its_requests_unknown() {
+    let rig = Rig::ordinary();
+    let memory = rig.memory(PAGE);
+    let (list, mut key) = (memory.sges(&ragged(3)), rig.key(KeySpec::klm(4)));
+    let (mut queue, mut qp) = rig.data_queue(16, &staging(0));
+    let mut batch = queue.batch();
+    let rkey = unsafe { batch.register(&mut key, Klms::new(&list), READ) }.unwrap();
+    let done = batch.ring().unwrap();
+    qp.complete(&mut queue);
+
+    rig.sim.inject(mlx5_umr::sim::Fault::WqeError);
+    let mut batch = queue.batch();
+    unsafe { batch.transfer(Transfer::send(list[0])) }.unwrap();
+    let failed = batch.ring().unwrap();
+    assert!(qp.poll().unwrap().fault.is_some());
+    unsafe { queue.died() };
+    assert_eq!(
+        [done, failed].map(|it| queue.status(it)),
+        [Ok(()), Err(Error::Unknown)].map(Poll::Ready)
+    );
+    assert_eq!(unsafe { queue.batch().invalidate(&mut key) }, Err(Error::Dead));
+    assert_eq!(queue.token_at(3), None);
+    rig.assert_maps(rkey, 0, &bytes_of(&list));
+}
+
+#[test]
+fn dropping_the_queue_leaks_staging_only_while_the_qp_may_read_it() {
+    let rig = Rig::ordinary();
+    let memory = rig.memory(PAGE);
+    let list = memory.sges(&ragged(40));
+    for (completed, died, leaked) in [(true, false, 0), (false, true, 0), (false, false, 8192)] {
+        let (mut key, (mut queue, mut qp)) =
+            (rig.key(KeySpec::klm(40)), rig.data_queue(16, &staging(8192)));
+        let mut batch = queue.batch();
+        unsafe { batch.register(&mut key, Klms::new(&list), READ) }.unwrap();
+        let _ = batch.ring().unwrap();
+        if completed {
+            qp.complete(&mut queue);
+        } else if died {
+            qp.poll().unwrap();
+            unsafe { queue.died() };
+        }
+        drop(queue);
+        assert_eq!(rig.sim.stats().pinned_bytes, PAGE + leaked);
+        assert!(qp.poll().is_none_or(|completion| completion.fault.is_none()));
+        rig.assert_maps(key.key(), 0, &bytes_of(&list));
+    }
+}
