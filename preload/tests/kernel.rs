@@ -166,10 +166,9 @@ fn roce_wants_a_gid_that_exists(_: Card) {
     qp.attr.ah_attr.grh.sgid_index = 2;
     assert_eq!(qp.modify(STEPS[1]), libc::ETIMEDOUT);
     // SAFETY: see `Loop`.
-    assert_eq!(
-        unsafe { verbs().ibv_query_gid(qp.context, 1, 2, &mut qp.attr.ah_attr.grh.dgid) },
-        0
-    );
+    let returned =
+        unsafe { verbs().ibv_query_gid(qp.context, 1, 2, &mut qp.attr.ah_attr.grh.dgid) };
+    assert_eq!(returned, 0);
     assert_eq!(qp.modify(STEPS[1]), 0);
 }
 
@@ -220,10 +219,9 @@ fn devx_reads_capabilities_and_connects_a_verbs_qp(card: Card) {
     let input = Command::QueryCapabilities(CapabilityPage::General).emit(&mut buffer).as_ptr();
     let out = output.as_mut_ptr().cast();
     // SAFETY: the buffers have these sizes.
-    assert_eq!(
-        unsafe { verbs().mlx5dv_devx_general_cmd(qp.context, input.cast(), 16, out, 4112) },
-        0
-    );
+    let returned =
+        unsafe { verbs().mlx5dv_devx_general_cmd(qp.context, input.cast(), 16, out, 4112) };
+    assert_eq!(returned, 0);
     let mut capabilities = HcaCapabilities::default();
     capabilities.parse(CapabilityPage::General, &output);
     assert_eq!(capabilities.umr.max_wqe_bytes, 768);
