@@ -37,7 +37,7 @@ fn each_message_gives_the_value_and_the_limit() {
         (NotPrivileged, &["privileged", "MTT", "KLM"]),
         (Unchangeable(Mask::ATOMIC), &["ATOMIC"]),
         (Unsupported("holes"), &["not support holes"]),
-        (WrongMode { table: Mode::Mtt, key: Mode::Ksm }, &["MTT table", "KSM key"]),
+        (WrongMode { table: Mode::Mtt, key: Mode::Ksm }, &["has MTT", "takes KSM"]),
         (WrongSlotSize { table: 13, key: 14 }, &["slots of 2^13", "key of 2^14"]),
         (KeyLive(KEY), &["0x123401 is live"]),
         (KeyFree(KEY), &["0x123401 is free"]),

@@ -7,14 +7,21 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod arena;
 mod data_queue;
 mod encoder;
 mod faults;
+mod map_batch;
+mod mapper;
+mod planner;
+mod pool;
 mod probes;
 mod property;
 mod queue;
+mod release;
 mod requests;
 mod staging;
+mod systems;
 mod tables;
 
 use mlx5_umr::mtt::{Extent, Table};

@@ -1,0 +1,177 @@
+//! Posting, polling, mapping and unmapping allocate nothing and call neither kernel nor firmware.
+//!
+//! Unsafe requests here all rest on one thing: the model runs only inside a poll of the test's own
+//! thread, and each test keeps its keys and memory until its last poll.
+#![allow(clippy::undocumented_unsafe_blocks, reason = "one reason, given above, serves all")]
+
+mod support;
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::time::Duration;
+
+use mlx5_umr::map::{Direction, Lazy, MapperConfig, Scatter};
+use mlx5_umr::mtt::{Klms, Patch, Sge};
+use mlx5_umr::umr::{QueueConfig, Transfer};
+use mlx5_umr::wire::{KeySpec, Klm};
+use support::*;
+
+thread_local! {
+    static ALLOCATOR_CALLS: Cell<u64> = const { Cell::new(0) };
+}
+
+/// Counts each thread's calls, but for those of the model.
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+fn count() {
+    ALLOCATOR_CALLS.set(ALLOCATOR_CALLS.get() + u64::from(!Spy::model_runs()));
+}
+
+// SAFETY: every call goes to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        count();
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
+        count();
+        unsafe { System.dealloc(memory, layout) }
+    }
+}
+
+/// The calls to the allocator and to the device that `work` makes.
+fn cost(rig: &Rig, work: impl FnOnce()) -> (u64, u64) {
+    let before = (ALLOCATOR_CALLS.get(), rig.spy.commands());
+    work();
+    (ALLOCATOR_CALLS.get() - before.0, rig.spy.commands() - before.1)
+}
+
+/// The cost of many rounds after a few that show the working set.
+fn steady_cost(rig: &Rig, mut round: impl FnMut()) -> (u64, u64) {
+    (0..12).for_each(|_| round());
+    cost(rig, || (0..100).for_each(|_| round()))
+}
+
+/// A list for each way of mapping: inline, by pointer, merged, repeat, pages, and a key of keys.
+fn shapes(rig: &Rig) -> Vec<Scatter> {
+    let shapes: [&[(u64, u64)]; 6] = [
+        &ragged(16),
+        &ragged(100),
+        &[(0, 5), (5, 5), (20, 3)],
+        &[(0, 5), (10, 5), (20, 5)],
+        &[(2 * PAGE, PAGE), (0, PAGE)],
+        &ragged(300),
+    ];
+    shapes.map(|ranges| rig.list(ranges)).into()
+}
+
+fn small_keys(privileged: bool) -> Rig {
+    Rig::new(card(|caps| (caps.privileged, caps.max_klm_entries) = (privileged, 128)))
+}
+
+#[test]
+fn the_counts_see_an_allocation_and_a_command() {
+    let rig = Rig::ordinary();
+    assert_eq!(cost(&rig, || drop(std::hint::black_box(Box::new(1)))), (2, 0));
+    assert_eq!(cost(&rig, || drop(rig.key(KeySpec::klm(4)))).1, 2);
+}
+
+#[test]
+fn a_queue_costs_nothing_from_its_first_request() {
+    for staging_bytes in [0, 8192, 2 << 20] {
+        let rig = Rig::ordinary();
+        let memory = rig.memory(8 * PAGE);
+        let (list, mut key) = (memory.sges(&ragged(2000)), rig.key(KeySpec::klm(2000)));
+        let klm = |index: u64| {
+            let Sge { addr, len, lkey } = list[index as usize];
+            Klm::new(addr, len, lkey)
+        };
+        let config = QueueConfig { ring_blocks: 64, ..staging(staging_bytes) };
+        let mut queue = rig.watched_queue(&config).0;
+        rig.sim.set_pace(2, 3);
+        let mut round = |count: usize| {
+            let table = Klms::new(&list[..count]);
+            let token = queue.post(|batch| unsafe {
+                (0..40).try_for_each(|_| batch.invalidate(&mut key))?;
+                batch.register(&mut key, table, READ)?;
+                batch.replace(&mut key, table)?;
+                batch.update(&mut key, Patch::write(5, &[klm(5)], count as u64, klm)?)?;
+                batch.set_access(&mut key, WRITE)?;
+                batch.retag(&mut key)
+            });
+            while queue.poll(token.unwrap()).is_pending() {}
+            unsafe { queue.batch().register(&mut key, table, READ) }.unwrap_err();
+            invalidate(&mut queue, &mut key);
+        };
+        assert_eq!(cost(&rig, || [16, 100, 2000, 16].into_iter().for_each(&mut round)), (0, 0));
+        assert_eq!(queue.stats().emergency_uses > 0, staging_bytes == 0);
+    }
+}
+
+#[test]
+fn a_mapper_costs_nothing_in_its_steady_state() {
+    let lazy = Lazy { max_count: 4, max_bytes: u64::MAX, max_age: Duration::MAX };
+    for (privileged, lazy, staging_bytes) in [(false, None, 0), (true, Some(lazy), 1 << 16)] {
+        let rig = small_keys(privileged);
+        let queue = staging(staging_bytes);
+        let mut mapper = rig.mapper_with(MapperConfig { queue, lazy, ..MapperConfig::default() });
+        let mut lists = shapes(&rig);
+        mapper.prepare(&lists[4], Direction::PeerWrites).unwrap();
+        let (mut mappings, mut unmappings) = (Vec::new(), Vec::new());
+        let round = || {
+            mappings
+                .extend(lists.drain(..).map(|it| map(&mut mapper, it, Direction::PeerWrites).0));
+            unmappings.extend(mappings.drain(..).map(|it| mapper.unmap(it)));
+            lists.extend(unmappings.drain(..).map(|it| mapper.reclaim_wait(it, soon()).unwrap()));
+            // Slots change hands, and each must be ready for any shape.
+            lists.rotate_left(1);
+        };
+        assert_eq!(steady_cost(&rig, round), (0, 0));
+    }
+}
+
+#[test]
+fn a_mapper_costs_nothing_on_a_data_qp() {
+    let rig = small_keys(false);
+    let (mut mapper, mut lists) = (rig.mapper(16, 128), shapes(&rig));
+    let (queue, mut qp) = rig.data_queue(256, &staging(1 << 16));
+    let id = mapper.attach(queue).unwrap();
+    let (mut mappings, mut unmappings) = (Vec::new(), Vec::new());
+    let round = || {
+        let mut batch = mapper.batch(id).unwrap();
+        for list in lists.drain(..) {
+            mappings.push(batch.map(list, Direction::Source).unwrap());
+            let local = batch.window(mappings.last().unwrap()).unwrap().sge().unwrap();
+            unsafe { batch.transfer(Transfer::send(local)) }.unwrap();
+        }
+        unmappings.extend(mappings.drain(3..).map(|mapping| batch.unmap(mapping).unwrap()));
+        let _ = batch.ring().unwrap();
+        unmappings.extend(mappings.drain(..).map(|mapping| mapper.unmap(mapping)));
+        let token = qp.next_token(mapper.data_queue(id).unwrap());
+        unsafe { mapper.completed(id, token) }.unwrap();
+        lists.extend(unmappings.drain(..).map(|unmapping| mapper.reclaim(unmapping).unwrap()));
+    };
+    assert_eq!(steady_cost(&rig, round), (0, 0));
+}
+
+#[test]
+fn refilling_a_list_and_a_peers_invalidation_cost_nothing() {
+    let rig = Rig::ordinary();
+    let config = MapperConfig { remote_invalidation: true, ..MapperConfig::default() };
+    let (mut mapper, mut spare) = (rig.mapper_with(config), Some(rig.ragged(257)));
+    let ranges = ragged(257);
+    let round = || {
+        let mut list = spare.take().unwrap();
+        let buffer = list.drain().next().unwrap();
+        list.push_ranges(buffer, ranges.iter().map(|&(offset, len)| offset..offset + len)).unwrap();
+        let (mapping, window) = map(&mut mapper, list, Direction::PeerWrites);
+        rig.sim.invalidate(window.key).unwrap();
+        let unmapping = unsafe { mapper.peer_invalidated(mapping, window.key) }.unwrap();
+        spare = mapper.reclaim(unmapping).ok();
+    };
+    assert_eq!(steady_cost(&rig, round), (0, 0));
+}
