@@ -4,9 +4,10 @@ use std::task::Poll;
 
 use mlx5_umr::mtt::{Klms, Sge};
 use mlx5_umr::sim::Config;
-use mlx5_umr::umr::{Error, Transfer};
+use mlx5_umr::umr::{Error, QueueConfig, Transfer};
 use mlx5_umr::wire::{Access, Fence, KeySpec};
 
+use crate::limit;
 use crate::support::*;
 
 #[test]
@@ -161,4 +162,19 @@ fn dropping_the_queue_leaks_staging_only_while_the_qp_may_read_it() {
         assert!(qp.poll().is_none_or(|completion| completion.fault.is_none()));
         rig.assert_maps(key.key(), 0, &bytes_of(&list));
     }
+}
+
+/// `Full` promises room later, so a caller may retry on it for ever.
+#[test]
+fn a_request_that_an_idle_queue_cannot_hold_is_not_told_to_wait() {
+    let rig = Rig::ordinary();
+    let memory = rig.memory(PAGE);
+    let (list, mut key) = (memory.sges(&ragged(40)), rig.key(KeySpec::klm(40)));
+    let mut refusal = |blocks, chunk_bytes, entries| {
+        let mut queue = rig.data_queue(blocks, &QueueConfig { chunk_bytes, ..staging(0) }).0;
+        unsafe { queue.batch().register(&mut key, Klms::new(&list[..entries]), READ) }.unwrap_err()
+    };
+    assert_eq!(refusal(64, 64, 40), Error::TooLarge("staging blocks"));
+    assert_eq!(refusal(4, 512, 40), Error::TooLarge("ring blocks"));
+    assert_eq!(limit(refusal(4, 512, 9)), (5, 4));
 }

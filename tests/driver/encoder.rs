@@ -30,7 +30,8 @@ fn staged(blocks: &mut [Block]) -> Staged<'_> {
 #[test]
 fn each_message_gives_the_value_and_the_limit() {
     use Error::*;
-    let cases: [(Error, &[&str]); 13] = [
+    let cases: [(Error, &[&str]); 14] = [
+        (TooLarge("ring blocks"), &["more ring blocks than"]),
         (Full { what: "ring blocks", needed: 7, free: 5 }, &["7 ring blocks needed", "5 free"]),
         (Unaligned { what: "the size", value: 70, unit: 64 }, &["the size is 70", "of 64"]),
         (RingSize { blocks: 7 }, &["4 to 32768", "not 7"]),

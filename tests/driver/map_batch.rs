@@ -216,7 +216,7 @@ fn the_death_of_a_qp_revokes_its_mappings_and_no_others() {
         assert_eq!(mapper.wait(&mapping, soon()), Err(umr::Error::Dead.into()));
         assert_eq!(unmap(&mut mapper, mapping).fragments().len(), fragments);
     }
-    assert_eq!(mapper.counters().queue.emergency_uses, 2);
+    assert_eq!(mapper.counters().queue.emergency_uses, 2, "the dead QP's still counts");
 }
 
 #[test]

@@ -74,11 +74,11 @@ fn a_short_list_never_waits_and_a_longer_one_may() {
 
 #[test]
 fn keys_nest_to_the_devices_depth_and_only_the_top_one_is_remote() {
-    let rig = Rig::new(card(|caps| (caps.max_klm_entries, caps.max_indirection) = (128, 3)));
-    let (mut mapper, list) = (rig.mapper(0, 4), rig.ragged(128 * 128 + 1));
+    let rig = Rig::new(card(|caps| (caps.max_klm_entries, caps.max_indirection) = (4, 4)));
+    let (mut mapper, list) = (rig.mapper(0, 4), rig.ragged(4 * 4 * 4 + 1));
     let (expected, options) =
         (bytes_of(list.fragments()), Options::new(PeerReadsAndWrites).base(99));
-    assert_eq!(mapper.prepare(&list, options).unwrap().keys, 129 + 2 + 1);
+    assert_eq!(mapper.prepare(&list, options).unwrap().keys, 17 + 5 + 2 + 1);
     let (mapping, window) = map(&mut mapper, list, options);
     rig.assert_maps(window.key, 99, &expected);
     rig.sim.write(window.key, 99 + window.len - 1, &[7]).unwrap();
@@ -290,4 +290,17 @@ fn a_mapping_is_good_on_its_own_mapper_only() {
     let (mut mapper, mut other) = (rig.mapper(1, 4), rig.mapper(1, 4));
     let (mapping, _) = map(&mut mapper, rig.ragged(3), PeerReads);
     let _ = other.unmap(mapping);
+}
+
+#[test]
+fn a_prefix_is_not_judged_by_the_buffers_that_left_it() {
+    let (rig, other) = (Rig::ordinary(), Rig::ordinary());
+    let (mut mapper, mut remainder) = (rig.mapper(1, 4), Scatter::new());
+    let mut list = Scatter::from_iter([rig.buffer(10), other.buffer(10)]);
+    list.keep_prefix(1, &mut remainder).unwrap();
+    assert_eq!(
+        mapper.map(remainder, PeerReads).unwrap_err().error,
+        umr::Error::Foreign("buffer").into()
+    );
+    assert_eq!(map(&mut mapper, list, PeerReads).1.len, 10);
 }

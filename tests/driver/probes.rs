@@ -30,6 +30,7 @@ fn the_probes_find_what_the_card_does_and_leave_nothing_behind() {
             Support { offsets: false, ksm: false, mtt: false, holes: false },
         ),
         (privileged(|_| {}), all),
+        (privileged(|caps| caps.max_klm_entries = 8), all),
         (privileged(|caps| caps.min_page_shift = 16), all),
         (privileged(|caps| caps.modify_page_size = false), ORDINARY),
         (privileged(|caps| caps.indirect = false), Support { ksm: false, holes: false, ..all }),

@@ -207,7 +207,7 @@ fn any_list_maps_through_the_mapper() {
         println!("seed {seed}");
         let mut rng = Rng::with_seed(seed);
         let mut config = Config { ksm_updates: rng.u8(..4) > 0, ..any_card(seed) };
-        config.capabilities.max_klm_entries = pick(&mut rng, &[128, 300, 1 << 16]);
+        config.capabilities.max_klm_entries = pick(&mut rng, &[8, 300, 1 << 16]);
         let rig = Rig::new(config);
         let queue = any_queue(&mut rng);
         let mut mapper = rig.mapper_with(MapperConfig { queue, keys: 0, ..Default::default() });

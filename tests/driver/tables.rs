@@ -103,6 +103,8 @@ fn only_the_first_klm_may_not_look_like_a_repeat_header() {
         let mut list = slots(5);
         list[index].lkey = Key(0x400);
         assert_eq!(verdict(Klms::new(&list)), expected);
+        let zap = Patch::zap(index as u64..5, Key(0x400), 5, klm).unwrap();
+        assert_eq!(verdict(zap).err(), expected.err());
     }
 }
 
