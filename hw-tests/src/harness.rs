@@ -1,0 +1,147 @@
+//! Tests, what they need, and their tally.
+
+use std::fmt;
+use std::io::{self, Write};
+use std::panic::{self, AssertUnwindSafe};
+
+use anyhow::{Result, anyhow, bail, ensure};
+use mlx5_umr::device::PinnedMemory;
+use mlx5_umr::wire::{Access, Mode};
+
+use crate::target::Target;
+
+/// No test pins more than this at a time, rings included.
+const PINNED_BYTES: usize = 4 << 20;
+
+/// Something without which a test is skipped.
+#[derive(Clone, Copy, Debug)]
+pub enum Need {
+    /// UMRs can load tables of this mode.
+    Tables(Mode),
+    /// A UMR can write at an offset into a table.
+    Offsets,
+    /// Entries of a live table of this mode can be zapped.
+    Holes(Mode),
+    /// A WQE has room for this many KLMs.
+    InlineKlms(usize),
+    /// Verbs QPs can be made.
+    Verbs,
+    /// The card can give us a second PD.
+    SecondPd,
+    /// The locked-memory limit leaves room for a test. Every test needs this.
+    Memory,
+}
+
+/// What nearly every test needs.
+pub const KLMS: Need = Need::Tables(Mode::Klm);
+
+impl Need {
+    fn check(self, target: &Target) -> Result<()> {
+        let (nic, caps, support) = (&target.nic, target.nic.capabilities(), target.nic.support());
+        match self {
+            Self::Tables(mode) => support.check(mode, caps)?,
+            Self::Offsets => ensure!(support.offsets, "the probe of table offsets failed"),
+            Self::Holes(Mode::Mtt) => {}
+            Self::Holes(_) => ensure!(support.holes, "the probe of holes failed"),
+            Self::InlineKlms(count) => {
+                let room = caps.max_inline_blocks() * Mode::Klm.block_entries();
+                ensure!(room >= count, "this device's WQEs have room for {room} KLMs");
+            }
+            Self::Verbs => drop(target.card()?),
+            Self::SecondPd => drop(target.second_pd()?),
+            Self::Memory => {
+                PinnedMemory::new(nic.device(), PINNED_BYTES, 1, Access::empty())?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// `Some` is what an observation saw.
+type Body = Box<dyn Fn(&Target) -> Result<Option<String>>>;
+
+struct Test {
+    name: String,
+    needs: Vec<Need>,
+    body: Body,
+}
+
+#[derive(Default)]
+pub struct Suite(Vec<Test>);
+
+impl Suite {
+    /// Adds a test that passes or fails.
+    pub fn test(
+        &mut self,
+        name: impl Into<String>,
+        needs: &[Need],
+        body: impl Fn(&Target) -> Result<()> + 'static,
+    ) {
+        let judged = move |target: &Target| body(target).and(target.model_is_content());
+        self.push(name.into(), needs, Box::new(move |target| judged(target).map(|()| None)));
+    }
+
+    /// Adds one that has no right answer. It says what it saw, and is not counted as passed.
+    pub fn observe(
+        &mut self,
+        name: impl Into<String>,
+        needs: &[Need],
+        body: impl Fn(&Target) -> Result<String> + 'static,
+    ) {
+        self.push(name.into(), needs, Box::new(move |target| body(target).map(Some)));
+    }
+
+    fn push(&mut self, name: String, needs: &[Need], body: Body) {
+        let needs = [needs, &[Need::Memory]].concat();
+        self.0.push(Test { name, needs, body });
+    }
+
+    /// Keeps the tests whose names contain one of `filters`, or all if there is none.
+    pub fn select(&mut self, filters: &[String]) -> Result<()> {
+        let idle = |filter: &&String| !self.0.iter().any(|test| test.name.contains(*filter));
+        if let Some(filter) = filters.iter().find(idle) {
+            bail!("no test has `{filter}` in its name");
+        }
+        self.0.retain(|test| filters.is_empty() || filters.iter().any(|it| test.name.contains(it)));
+        Ok(())
+    }
+
+    /// Runs the tests, and prints a line for each.
+    pub fn run(&self, target: &Target) -> Tally {
+        let width = self.0.iter().map(|test| test.name.len()).max().unwrap_or(0);
+        let mut tally = Tally::default();
+        for test in &self.0 {
+            // The name comes first, so that the report shows which test hung or crashed.
+            print!("{:width$}  ", test.name);
+            let _ = io::stdout().flush();
+            let (count, line) = match test.needs.iter().try_for_each(|need| need.check(target)) {
+                Err(reason) => (&mut tally.skipped, format!("skip  {reason:#}")),
+                Ok(()) => match panic::catch_unwind(AssertUnwindSafe(|| (test.body)(target)))
+                    .unwrap_or_else(|_| Err(anyhow!("it panicked")))
+                {
+                    Ok(None) => (&mut tally.passed, "pass".into()),
+                    Ok(Some(seen)) => (&mut tally.seen, format!("seen  {seen}")),
+                    Err(error) => (&mut tally.failed, format!("FAIL  {error:#}")),
+                },
+            };
+            *count += 1;
+            println!("{line}");
+        }
+        tally
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Tally {
+    pub passed: usize,
+    pub failed: usize,
+    pub skipped: usize,
+    pub seen: usize,
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { passed, failed, skipped, seen } = self;
+        write!(f, "{passed} passed, {failed} failed, {skipped} skipped, {seen} seen")
+    }
+}
