@@ -1,7 +1,7 @@
 //! Mapping on the dedicated queue: buffers, keys of keys, limits, and changing a live mapping.
 
 use std::task::Poll;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use mlx5_umr::map::Direction::{PeerReads, PeerReadsAndWrites, PeerWrites, Sink, Source};
 use mlx5_umr::map::{Buffer, Error, Format, MapperConfig, Options, Scatter};
@@ -47,28 +47,19 @@ fn a_raw_list_maps_and_leaves_nothing_to_give_back() {
 }
 
 #[test]
-fn a_full_queue_gives_a_short_list_back_at_once() {
+fn a_full_queue_gives_a_short_list_back_at_once_and_a_longer_one_after_waiting() {
     let rig = Rig::ordinary();
-    let queue = QueueConfig { ring_blocks: 32, ..QueueConfig::default() };
-    let mut mapper = rig.mapper_with(MapperConfig { queue, keys: 11, ..MapperConfig::default() });
-    rig.sim.hold(true);
-    let _ten: Vec<_> = (0..10).map(|_| mapper.map(rig.ragged(4), PeerReads).unwrap()).collect();
-    let refused = mapper.map(rig.ragged(4), PeerReads).unwrap_err();
-    assert_eq!(refused.error, umr::Error::Full { what: "ring blocks", needed: 3, free: 0 }.into());
-    rig.sim.hold(false);
-    let _eleventh = mapper.map(refused.value, PeerReads).unwrap();
-    assert_eq!(mapper.counters().queue.blocking_waits, 0);
-}
-
-#[test]
-fn a_short_list_never_waits_and_a_longer_one_may() {
-    let rig = Rig::ordinary();
-    let queue = QueueConfig { ring_blocks: 32, ..QueueConfig::default() };
-    for (fragments, maps) in [(20, false), (21, true)] {
-        let mut mapper = rig.mapper_with(MapperConfig { queue, ..MapperConfig::default() });
-        rig.sim.set_pace(1, 100_000);
-        let _ten: Vec<_> = (0..10).map(|_| mapper.map(rig.ragged(4), PeerReads).unwrap()).collect();
-        assert_eq!(mapper.map(rig.ragged(fragments), PeerReads).is_ok(), maps);
+    let timeout = Duration::from_millis(2);
+    let queue = QueueConfig { ring_blocks: 32, timeout, ..QueueConfig::default() };
+    let full = umr::Error::Full { what: "ring blocks", needed: 7, free: 0 };
+    for (fragments, error, waits) in [(20, full, 0), (21, umr::Error::Timeout, 1)] {
+        let mut mapper = rig.mapper_with(MapperConfig { queue, keys: 11, ..Default::default() });
+        rig.sim.hold(true);
+        let _ten = [(); 10].map(|()| mapper.map(rig.ragged(4), PeerReads).unwrap());
+        let refused = mapper.map(rig.ragged(fragments), PeerReads).unwrap_err();
+        rig.sim.hold(false);
+        let _eleventh = mapper.map(refused.value, PeerReads).unwrap();
+        assert_eq!((refused.error, mapper.counters().queue.blocking_waits), (error.into(), waits));
     }
 }
 

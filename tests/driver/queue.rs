@@ -163,7 +163,7 @@ fn a_wait_outlasts_a_slow_device() {
     let rig = Rig::ordinary();
     let forever = QueueConfig { timeout: Duration::MAX, ..ring_of(32) };
     let (mut queue, mut key) = (rig.watched_queue(&forever).0, rig.key(KeySpec::klm(4)));
-    rig.sim.set_pace(8, 1500);
+    rig.sim.set_pace(u64::MAX, 1020);
     run(&mut queue, |batch| (0..16).try_for_each(|_| unsafe { batch.invalidate(&mut key) }))
         .unwrap();
     assert_eq!((queue.stats().umrs, queue.stats().blocking_waits), (16, 2));
