@@ -6,7 +6,7 @@ use std::time::Duration;
 use mlx5_umr::mkey::Mkey;
 use mlx5_umr::mtt::{Klms, Repeat, Sge, Strand};
 use mlx5_umr::umr::{
-    CompletionQueue, DataQueue, Encoder, Error, Queue, QueueConfig, Request, Token,
+    Batch, CompletionQueue, DataQueue, Encoder, Error, Queue, QueueConfig, Request, Sends, Token,
 };
 use mlx5_umr::wire::{Access, Block, Key, KeySpec};
 
@@ -54,59 +54,55 @@ impl Inputs {
     }
 }
 
-/// A round of `$kind` on a `Queue` or a `DataQueue`. Gives the token of the last, signalled batch.
-macro_rules! round {
-    ($queue:expr, $keys:expr, $inputs:expr, $kind:expr, $batch:expr) => {
-        match $kind {
-            Kind::List(entries) => round!(@each $queue, $keys, $batch, |batch, request, key| {
-                batch.register(key, Klms::new(window(&$inputs.fragments, request, entries)), ACCESS)
-            }),
-            Kind::Repeat(strands) => round!(@each $queue, $keys, $batch, |batch, request, key| {
-                let table = Repeat::new(window(&$inputs.strands, request, strands), REPEATS);
-                batch.register(key, table, ACCESS)
-            }),
-            Kind::Invalidate => round!(@each $queue, $keys, $batch, |batch, _request, key| {
+/// A round of `kind`, `size` to a doorbell. Gives the token of the last, signalled batch.
+fn round<Q: Sends>(
+    queue: &mut Q,
+    keys: &mut [Mkey],
+    inputs: &Inputs,
+    kind: Kind,
+    size: usize,
+) -> Result<Token, Error> {
+    // SAFETY: the keys outlive the round, and no data moves through them.
+    unsafe {
+        match kind {
+            Kind::List(entries) => {
+                each(queue, keys, inputs.fragments.windows(entries), size, |batch, key, list| {
+                    batch.register(key, Klms::new(list), ACCESS)
+                })
+            }
+            Kind::Repeat(strands) => {
+                each(queue, keys, inputs.strands.windows(strands), size, |batch, key, strands| {
+                    batch.register(key, Repeat::new(strands, REPEATS), ACCESS)
+                })
+            }
+            Kind::Invalidate => each(queue, keys, std::iter::repeat(()), size, |batch, key, ()| {
                 batch.invalidate(key)
             }),
         }
-    };
-    (@each $queue:expr, $keys:expr, $size:expr, |$batch:ident, $request:ident, $key:ident| $add:block) => {{
-        let mut first = 0;
-        loop {
-            let mut $batch = $queue.batch();
-            for ($key, $request) in $keys[first..first + $size].iter_mut().zip(first..) {
-                // SAFETY: the keys outlive the round, and no data moves through them.
-                unsafe { $add }?;
-            }
-            first += $size;
-            if first == ROUND {
-                break $batch.ring();
-            }
-            let _ = $batch.ring_unsignalled()?;
+    }
+}
+
+#[inline(never)]
+fn each<Q: Sends, I, R>(
+    queue: &mut Q,
+    keys: &mut [Mkey],
+    inputs: impl Iterator<Item = I> + Clone,
+    size: usize,
+    add: impl Fn(&mut Batch<'_, Q>, &mut Mkey, I) -> Result<R, Error>,
+) -> Result<Token, Error> {
+    // A copy, which the compiler keeps in registers.
+    let (mut rest, mut inputs) = (keys, inputs.clone());
+    loop {
+        let (mut batch, keys);
+        (batch, (keys, rest)) = (queue.batch(), rest.split_at_mut(size));
+        for (key, input) in keys.iter_mut().zip(&mut inputs) {
+            add(&mut batch, key, input)?;
         }
-    }};
-}
-
-#[inline(never)]
-fn queue_round(
-    queue: &mut Queue,
-    keys: &mut [Mkey],
-    inputs: &Inputs,
-    kind: Kind,
-    batch: usize,
-) -> Result<Token, Error> {
-    round!(queue, keys, inputs, kind, batch)
-}
-
-#[inline(never)]
-fn data_round(
-    queue: &mut DataQueue,
-    keys: &mut [Mkey],
-    inputs: &Inputs,
-    kind: Kind,
-    batch: usize,
-) -> Result<Token, Error> {
-    round!(queue, keys, inputs, kind, batch)
+        if rest.is_empty() {
+            return batch.ring();
+        }
+        let _ = batch.ring_unsignalled()?;
+    }
 }
 
 /// Times a round of `kind`. The round before it, untimed, puts the keys in the state that it needs.
@@ -125,7 +121,7 @@ pub fn on_queue<'a>(rig: &'a Rig, inputs: &'a Inputs, kind: Kind, batch: usize) 
     let (mut queue, mut keys) = (Queue::new(&rig.nic, &QueueConfig::default()).unwrap(), keys(rig));
     prepared(kind, move |kind| {
         let mut token = None;
-        let time = timed(|| token = Some(queue_round(&mut queue, &mut keys, inputs, kind, batch)));
+        let time = timed(|| token = Some(round(&mut queue, &mut keys, inputs, kind, batch)));
         rig.run();
         queue.wait(token.unwrap().unwrap(), soon()).unwrap();
         time
@@ -143,7 +139,7 @@ fn on_data_queue<'a>(
     let mut keys = keys(rig);
     prepared(kind, move |kind| {
         let mut token = None;
-        let time = timed(|| token = Some(data_round(&mut queue, &mut keys, inputs, kind, batch)));
+        let time = timed(|| token = Some(round(&mut queue, &mut keys, inputs, kind, batch)));
         rig.run();
         poll();
         // SAFETY: `poll` has seen the completion.

@@ -65,7 +65,8 @@ pub fn scatter(index: usize) -> u64 {
 
 /// Fragments of any length. The model looks at their keys only when data moves.
 pub fn fragments(count: usize) -> Vec<Sge> {
-    let sge = |index| Sge::new(scatter(index) << 4, 1 + scatter(index) as u32 % 9000, Key(0x1234));
+    let sge =
+        |index| Sge::new(scatter(index) << 4, 1 + scatter(index) as u32 % 9000, Key(0xabcd_ef01));
     (0..count).map(sge).collect()
 }
 

@@ -14,6 +14,8 @@ pub enum Direction {
     PeerWrites,
     /// A peer does both.
     PeerReadsAndWrites,
+    /// A peer reads the memory, and our own QP may also receive or read into it.
+    SinkAndPeerReads,
     /// Our own QP sends from the memory, or writes it to a peer.
     Source,
     /// Our own QP receives or reads into the memory, and may also send from it.
@@ -28,6 +30,7 @@ impl Direction {
             Self::PeerReads => Access::REMOTE_READ,
             Self::PeerWrites => Access::REMOTE_WRITE | Access::LOCAL_WRITE,
             Self::PeerReadsAndWrites => REMOTE | Access::LOCAL_WRITE,
+            Self::SinkAndPeerReads => Access::REMOTE_READ | Access::LOCAL_WRITE,
             Self::Source => Access::empty(),
             Self::Sink => Access::LOCAL_WRITE,
         }

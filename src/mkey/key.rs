@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::device::{self, Device};
-use crate::wire::{Access, Key, KeySpec};
+use crate::wire::{Access, Key, KeySpec, Mode};
 
 /// A memory key that UMRs can point at one list after another. Dropping it destroys it.
 ///
@@ -18,22 +18,50 @@ pub struct Mkey(Arc<Inner>);
 #[derive(Debug)]
 struct Inner {
     state: StateCell,
-    blocks: usize,
+    /// The entries that the table holds.
+    capacity: usize,
     spec: KeySpec,
     device: Arc<dyn Device>,
     destroyed: bool,
 }
 
-/// A key's value, whether it is live, and the rights that it has ever been given.
+/// A key's value and mode, whether it is live, and the rare rights that it has ever had.
+///
+/// The value is in the high half with its bytes swapped. That is how a WQE wants it, and it puts
+/// the tag on top, where it wraps by itself.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct State(u64);
 
 impl State {
-    const LIVE: u64 = 1 << 48;
+    /// The rights that a UMR states only for keys that have had them.
+    pub const RARE: Access =
+        Access::ATOMIC.union(Access::RELAXED_WRITE).union(Access::RELAXED_READ);
+    const LIVE: u64 = 1;
+
+    #[inline]
+    fn new(key: Key, mode: Mode) -> Self {
+        Self(u64::from(key.0).swap_bytes() | (mode as u64) << 1)
+    }
+
+    /// In one comparison: whether the key is free, is of this mode, and never had a rare right.
+    #[inline]
+    pub fn is_plain_and_free(self, mode: Mode) -> bool {
+        self.0 as u32 == Self::new(Key(0), mode).0 as u32
+    }
+
+    #[inline]
+    pub fn rare_rights(self) -> Access {
+        Access::from_bits_retain(self.0 as u16) & Self::RARE
+    }
+
+    #[inline]
+    pub fn granting(self, access: Access) -> Self {
+        Self(self.0 | u64::from((access & Self::RARE).bits()))
+    }
 
     #[inline]
     pub fn key(self) -> Key {
-        Key(self.0 as u32)
+        Key(((self.0 >> 32) as u32).swap_bytes())
     }
 
     #[inline]
@@ -41,25 +69,14 @@ impl State {
         self.0 & Self::LIVE != 0
     }
 
-    /// The rights that a UMR must mask, if it is to take them away for certain.
-    #[inline]
-    pub fn ever_granted(self) -> Access {
-        Access::from_bits_retain((self.0 >> 32) as u16)
-    }
-
     #[inline]
     pub fn live(self, live: bool) -> Self {
-        Self(if live { self.0 | Self::LIVE } else { self.0 & !Self::LIVE })
-    }
-
-    #[inline]
-    pub fn granting(self, access: Access) -> Self {
-        Self(self.0 | u64::from(access.bits()) << 32)
+        Self(self.0 & !Self::LIVE | u64::from(live))
     }
 
     #[inline]
     pub fn next_tag(self) -> Self {
-        Self(self.0 & !0xff | u64::from(self.key().next_tag().tag()))
+        Self(self.0.wrapping_add(1 << 56))
     }
 }
 
@@ -81,9 +98,10 @@ impl StateCell {
 
 impl Mkey {
     pub(crate) fn new(device: &Arc<dyn Device>, spec: KeySpec) -> Result<Self, device::Error> {
-        let state = StateCell(u64::from(device.create_key(&spec)?.0).into());
-        let (blocks, device) = (spec.blocks() as usize, device.clone());
-        Ok(Self(Arc::new(Inner { state, blocks, spec, device, destroyed: false })))
+        let state = StateCell(State::new(device.create_key(&spec)?, spec.mode).0.into());
+        let (capacity, device) =
+            (spec.blocks() as usize * spec.mode.block_entries(), device.clone());
+        Ok(Self(Arc::new(Inner { state, capacity, spec, device, destroyed: false })))
     }
 
     /// The lkey and rkey. Each registration gives it the next tag.
@@ -121,10 +139,9 @@ impl Mkey {
         &self.0.state
     }
 
-    /// The table's capacity.
     #[inline]
-    pub(crate) fn blocks(&self) -> usize {
-        self.0.blocks
+    pub(crate) fn capacity(&self) -> usize {
+        self.0.capacity
     }
 
     #[inline]

@@ -47,6 +47,25 @@ impl<'a> Klms<'a> {
     pub fn at(self, start: u64) -> Self {
         Self { start, ..self }
     }
+
+    /// Writes the next fragments into the blocks that they need.
+    #[inline(always)]
+    fn write(&mut self, list: &[Sge], out: &mut [Block]) -> Result<(), Error> {
+        if self.written == 0 && list.first().is_some_and(|it| it.lkey.0 == RepeatHeader::MARKER) {
+            return Err(Error::ReservedKey);
+        }
+        match kernel::klms(list, Lengths { min: 1, span: Klm::MAX_LEN - 1 }, out) {
+            0 => return Err(first_fault(self.written, list)),
+            sum => self.len_bytes += sum,
+        }
+        if self.written == 0 && self.skip != 0 {
+            let Sge { addr, len, lkey } = list[0];
+            entries_of(out)[0] = Klm::new(addr + u64::from(self.skip), len - self.skip, lkey);
+            self.len_bytes -= u64::from(self.skip);
+        }
+        self.written += list.len();
+        Ok(())
+    }
 }
 
 impl Table for Klms<'_> {
@@ -70,27 +89,18 @@ impl Table for Klms<'_> {
         self.len_bytes
     }
 
-    #[inline(always)]
+    #[inline]
     fn fill(&mut self, out: &mut [Block]) -> Result<(), Error> {
         let rest = &self.list[self.written..];
-        let list = &rest[..rest.len().min(out.len() * 4)];
-        let lengths = Lengths { min: 1, span: Klm::MAX_LEN - 1 };
-        self.len_bytes += match kernel::klms(list, lengths, out) {
-            Some(sum) => sum,
-            None => checked_sum(self.written, list)?,
-        };
-        if let (0, Some(first)) = (self.written, list.first()) {
-            if first.lkey.0 == RepeatHeader::MARKER {
-                return Err(Error::ReservedKey);
-            }
-            if self.skip != 0 {
-                entries_of(out)[0] =
-                    Klm::new(first.addr + u64::from(self.skip), first.len - self.skip, first.lkey);
-                self.len_bytes -= u64::from(self.skip);
-            }
+        match &rest[..rest.len().min(out.len() * 4)] {
+            [] => Ok(()),
+            some => self.write(some, out),
         }
-        self.written += list.len();
-        Ok(())
+    }
+
+    #[inline(always)]
+    fn fill_whole(mut self, out: &mut [Block]) -> Result<u64, Error> {
+        self.write(self.list, out).map(|()| self.len_bytes)
     }
 }
 
@@ -103,9 +113,7 @@ pub(super) fn check(index: usize, sge: &Sge) -> Result<(), Error> {
 }
 
 #[cold]
-fn checked_sum(first: usize, list: &[Sge]) -> Result<u64, Error> {
-    list.iter()
-        .zip(first..)
-        .map(|(sge, index)| check(index, sge).map(|()| u64::from(sge.len)))
-        .sum()
+fn first_fault(first: usize, list: &[Sge]) -> Error {
+    let fault = list.iter().zip(first..).find_map(|(sge, index)| check(index, sge).err());
+    fault.unwrap_or(Error::Empty)
 }

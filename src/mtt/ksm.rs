@@ -56,9 +56,10 @@ impl<'a> Ksms<'a> {
         // The last fragment may be short, so its block is left to the caller.
         let blocks = out.len().min(rest.len().saturating_sub(1) / 4);
         let lengths = Lengths { min: 1 << self.shift, span: 0 };
-        let Some(sum) = kernel::klms(&rest[..blocks * 4], lengths, &mut out[..blocks]) else {
+        let sum = kernel::klms(&rest[..blocks * 4], lengths, &mut out[..blocks]);
+        if sum == 0 {
             return 0;
-        };
+        }
         self.next.0 += blocks * 4;
         self.len_bytes += sum;
         blocks

@@ -95,6 +95,17 @@ pub trait Table {
     /// May panic if asked for more than [`blocks`](Self::blocks) in all.
     fn fill(&mut self, out: &mut [Block]) -> Result<(), Error>;
 
+    /// Fills `out`, which has just the [`blocks`](Self::blocks) of a table that nothing has been
+    /// taken from, and returns the key's length.
+    #[inline(always)]
+    fn fill_whole(mut self, out: &mut [Block]) -> Result<u64, Error>
+    where
+        Self: Sized,
+    {
+        self.fill(out)?;
+        Ok(self.len_bytes())
+    }
+
     /// The table's size with its padding.
     #[inline]
     fn blocks(&self) -> usize {

@@ -2,7 +2,7 @@
 
 use zerocopy::transmute;
 
-use super::{Error, Table, entries_of, fragment_end};
+use super::{Error, Table, entries_of};
 use crate::wire::{Block, Key, Mode, RepeatEntry, RepeatHeader};
 
 /// Pieces of `len` bytes with `skip` bytes between them. It has the layout of
@@ -24,6 +24,20 @@ impl Strand {
     #[inline]
     fn stride(&self) -> u64 {
         u64::from(self.len) + u64::from(self.skip)
+    }
+
+    /// The bytes from the first of `count` pieces to the end of the last.
+    #[inline]
+    fn span(&self, count: u32) -> u64 {
+        self.stride() * u64::from(count - 1) + u64::from(self.len)
+    }
+
+    /// Strides have 16 bits and counts 32, so only a high address can wrap round.
+    #[inline(always)]
+    fn is_good(&self, count: u32) -> bool {
+        self.len != 0
+            && self.stride() <= u16::MAX.into()
+            && ((self.addr as i64) >= 0 || self.addr.checked_add(self.span(count)).is_some())
     }
 }
 
@@ -51,6 +65,36 @@ impl<'a> Repeat<'a> {
     pub fn at(self, start: u64) -> Self {
         Self { start, ..self }
     }
+
+    /// Checks and writes as many of `strands` as there are slots, and sums their lengths.
+    #[inline(always)]
+    fn write(&self, strands: &[Strand], slots: &mut [RepeatEntry]) -> Result<u64, Error> {
+        if self.strands.len().wrapping_sub(1) >= u16::MAX.into() || self.count == 0 {
+            return Err(first_fault(self.strands, self.count));
+        }
+        let mut sum = 0;
+        for (strand, slot) in strands.iter().zip(slots) {
+            let Strand { addr, len, lkey, .. } = *strand;
+            if !strand.is_good(self.count) {
+                return Err(first_fault(self.strands, self.count));
+            }
+            let fields = ((strand.stride() << 16) + u64::from(len)) << 32 | u64::from(lkey.0);
+            *slot = transmute!([fields.to_be(), addr.to_be()]);
+            sum += u64::from(len);
+        }
+        Ok(sum)
+    }
+
+    #[inline(always)]
+    fn header(&self) -> RepeatEntry {
+        transmute!(RepeatHeader {
+            cycle_bytes: (self.cycle_bytes as u32).into(),
+            marker: RepeatHeader::MARKER.into(),
+            repeat_count: self.count.into(),
+            reserved: 0.into(),
+            entries: (self.strands.len() as u16).into(),
+        })
+    }
 }
 
 impl Table for Repeat<'_> {
@@ -71,68 +115,52 @@ impl Table for Repeat<'_> {
 
     #[inline]
     fn len_bytes(&self) -> u64 {
-        self.cycle_bytes * u64::from(self.count)
+        self.cycle_bytes.wrapping_mul(self.count.into())
     }
 
-    #[inline(always)]
     fn fill(&mut self, out: &mut [Block]) -> Result<(), Error> {
-        let Some(last) = out.last_mut() else { return Ok(()) };
-        *last = Block::ZERO;
-        let slots = entries_of::<RepeatEntry>(out);
-        let (header, slots) = slots.split_at_mut(usize::from(self.written == 0));
-        let (now, later) = {
-            let rest = &self.strands[self.written.saturating_sub(1)..];
-            rest.split_at(rest.len().min(slots.len()))
-        };
-
-        // Strides have 16 bits and counts 32, so only an address whose top 16 bits are all set
-        // can overflow.
-        let (mut sum, mut wide, mut addrs) = (0, 0, 0);
-        for (strand, slot) in now.iter().zip(slots.iter_mut()) {
-            *slot = RepeatEntry {
-                stride: (strand.stride() as u16).into(),
-                len: (strand.len as u16).into(),
-                key: strand.lkey.0.into(),
-                addr: strand.addr.into(),
-            };
-            sum += u64::from(strand.len);
-            wide |= strand.stride() | u64::from(strand.len).wrapping_sub(1);
-            addrs |= strand.addr;
-        }
-        let odd_shape = self.strands.len().wrapping_sub(1) >= u16::MAX.into() || self.count == 0;
-        if wide > u16::MAX.into() || addrs >> 48 == 0xffff || odd_shape {
-            check(self.strands, self.count)?;
-        }
-
+        let slots = padded(out);
+        let (header, slots) = slots.split_at_mut(slots.len().min(usize::from(self.written == 0)));
+        let rest = &self.strands[self.written.saturating_sub(1)..];
+        self.write(rest, slots)?;
         self.written += header.len() + slots.len();
         if let [header] = header {
-            self.cycle_bytes = sum + later.iter().map(|strand| u64::from(strand.len)).sum::<u64>();
-            *header = transmute!(RepeatHeader {
-                cycle_bytes: (self.cycle_bytes as u32).into(),
-                marker: RepeatHeader::MARKER.into(),
-                repeat_count: self.count.into(),
-                reserved: 0.into(),
-                entries: (self.strands.len() as u16).into(),
-            });
+            self.cycle_bytes = self.strands.iter().map(|strand| u64::from(strand.len)).sum();
+            *header = self.header();
         }
         Ok(())
     }
+
+    #[inline(always)]
+    fn fill_whole(mut self, out: &mut [Block]) -> Result<u64, Error> {
+        let (header, slots) = padded(out).split_first_mut().ok_or(Error::Empty)?;
+        self.cycle_bytes = self.write(self.strands, slots)?;
+        *header = self.header();
+        Ok(self.len_bytes())
+    }
+}
+
+#[inline(always)]
+fn padded(out: &mut [Block]) -> &mut [RepeatEntry] {
+    if let Some(last) = out.last_mut() {
+        *last = Block::ZERO;
+    }
+    entries_of(out)
 }
 
 #[cold]
-fn check(strands: &[Strand], count: u32) -> Result<(), Error> {
-    if strands.is_empty() || count == 0 {
-        return Err(Error::Empty);
-    }
+fn first_fault(strands: &[Strand], count: u32) -> Error {
     if strands.len() > u16::MAX.into() {
-        return Err(Error::Strands { strands: strands.len() });
+        return Error::Strands { strands: strands.len() };
     }
-    strands.iter().enumerate().try_for_each(|(index, strand)| {
-        if strand.stride() > u16::MAX.into() {
-            return Err(Error::Stride { index, stride: strand.stride() });
+    match strands.iter().enumerate().find(|(_, strand)| count > 0 && !strand.is_good(count)) {
+        None => Error::Empty,
+        Some((index, strand)) if strand.len == 0 => Error::ZeroLength { index },
+        Some((index, strand)) if strand.stride() > u16::MAX.into() => {
+            Error::Stride { index, stride: strand.stride() }
         }
-        fragment_end(index, strand.addr, strand.len.into())?;
-        let span = strand.stride() * u64::from(count - 1) + u64::from(strand.len);
-        fragment_end(index, strand.addr, span).map(drop)
-    })
+        Some((index, strand)) => {
+            Error::AddressOverflow { index, addr: strand.addr, len: strand.span(count) }
+        }
+    }
 }

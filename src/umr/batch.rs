@@ -2,8 +2,8 @@
 #![allow(unsafe_code)]
 
 use super::encoder::{HEADER_BLOCKS, within};
-use super::sender::Post;
-use super::staging::Lane;
+use super::load::{Stream, change, check_size, load};
+use super::sender::{Post, Sender};
 use super::{Check, Error, Request, Token, Update};
 use crate::mkey::{Mkey, State};
 use crate::mtt::{Entry, Patch, Table};
@@ -55,14 +55,48 @@ impl<'q, Q: Post> Batch<'q, Q> {
         table: impl Table,
         access: Access,
     ) -> Result<Key, Error> {
-        let old = self.state(key, Check::Free)?;
-        check_fit(key, &table, 0)?;
-        let new = old.next_tag().live(true).granting(access - Access::LOCAL_READ);
-        let request =
-            Request::register(new.key(), &table, &self.queue.sender().encoder.limits.caps);
-        // SAFETY: the caller's promise.
-        unsafe { self.load(key, with_access(request, access, old), table, old, new) }?;
+        let (fence, old) = (self.queue.fence(false), key.state().get());
+        let sender = self.queue.sender();
+        let new = old.next_tag().live(true).granting(access);
+        // The usual case is told apart first, by the fewest tests that rule out every refusal.
+        // It then has no call in it but the table's kernel, and its values stay in registers.
+        let usual = table.mode() != Mode::Mtt
+            && !access.intersects(State::RARE)
+            && old.is_plain_and_free(table.mode())
+            && key.belongs_to(sender.nic.device())
+            && table.entries().wrapping_sub(1) < key.capacity()
+            && table.page_shift().is_none_or(|shift| shift == key.spec().page_shift)
+            && sender.encoder.takes_inline_at_once(table.blocks());
+        if usual {
+            let request = registration(sender, new.key(), &table, access, Access::empty());
+            // SAFETY: the caller's promise.
+            unsafe { sender.record(key.state(), old, new) };
+            sender
+                .encoder
+                .append_inline(request.fence(fence), table)
+                .inspect_err(|_| sender.unrecord())?;
+        } else {
+            // SAFETY: the caller's promise.
+            unsafe { Self::register_with_care(self.queue, self.stream(), key, (table, access)) }?;
+        }
         Ok(new.key())
+    }
+
+    /// The table comes in a tuple, and the batch in pieces, so that only this path needs them in
+    /// memory.
+    #[inline(never)]
+    unsafe fn register_with_care(
+        queue: &mut Q,
+        stream: Stream,
+        key: &Mkey,
+        (table, access): (impl Table, Access),
+    ) -> Result<(), Error> {
+        let old = state(queue.sender(), key, Check::Free)?;
+        check_fit(key, &table, 0)?;
+        let new = old.next_tag().live(true).granting(access);
+        let request = registration(queue.sender(), new.key(), &table, access, old.rare_rights());
+        // SAFETY: the caller's promise.
+        unsafe { load(queue, stream, key.state(), Update::new(request, table), new) }
     }
 
     /// Points a live key at `table`, keeping its value and its rights.
@@ -77,14 +111,14 @@ impl<'q, Q: Post> Batch<'q, Q> {
         key: &mut Mkey,
         table: impl Table + Clone,
     ) -> Result<(), Error> {
-        let live = self.state(key, Check::Live)?;
+        let live = state(self.queue.sender(), key, Check::Live)?;
         check_fit(key, &table, 0)?;
         let sender = self.queue.sender();
         let caps = sender.encoder.limits.caps;
         if table.blocks() <= sender.encoder.limits.inline_blocks {
             // SAFETY: the caller's promise.
             return unsafe {
-                self.load(key, Request::replace(live.key(), &table, &caps), table, live, live)
+                self.load(key, Request::replace(live.key(), &table, &caps), table, live)
             };
         }
 
@@ -96,8 +130,8 @@ impl<'q, Q: Post> Batch<'q, Q> {
         let revoke = Request::invalidate(live.key()).check(Check::Live);
         // SAFETY: the caller's promise.
         self.whole_or_nothing(|batch| unsafe {
-            batch.change(key, revoke, true, live, free)?;
-            batch.load(key, request, table, free, live)
+            batch.change(key, revoke, free)?;
+            batch.load(key, request, table, live)
         })
     }
 
@@ -112,7 +146,7 @@ impl<'q, Q: Post> Batch<'q, Q> {
         key: &mut Mkey,
         patch: Patch<'_, E, impl Fn(u64) -> E + Clone>,
     ) -> Result<(), Error> {
-        let live = self.state(key, Check::Live)?;
+        let live = state(self.queue.sender(), key, Check::Live)?;
         let sender = self.queue.sender();
         let patch = if sender.nic.support().offsets { patch } else { patch.widened_to_start() };
         check_fit(key, &patch, patch.first_block())?;
@@ -120,7 +154,7 @@ impl<'q, Q: Post> Batch<'q, Q> {
         let request = patch.new_len().map_or(request, |bytes| request.len(bytes));
         sender.encoder.limits.check_whole(&request, &patch)?;
         // SAFETY: the caller's promise.
-        unsafe { self.load(key, request, patch, live, live) }
+        unsafe { self.load(key, request, patch, live) }
     }
 
     /// Changes the rights of a live key.
@@ -129,10 +163,11 @@ impl<'q, Q: Post> Batch<'q, Q> {
     ///
     /// See [`Batch`].
     pub unsafe fn set_access(&mut self, key: &mut Mkey, access: Access) -> Result<(), Error> {
-        let old = self.state(key, Check::Live)?;
-        let request = with_access(Request::new(old.key()).check(Check::Live), access, old);
+        let old = state(self.queue.sender(), key, Check::Live)?;
+        let request =
+            with_access(Request::new(old.key()).check(Check::Live), access, old.rare_rights());
         // SAFETY: the caller's promise.
-        unsafe { self.change(key, request, true, old, old.granting(access - Access::LOCAL_READ)) }
+        unsafe { self.change(key, request, old.granting(access)) }
     }
 
     /// Gives a live key its next tag, so that its old value stops working, and returns the new.
@@ -141,11 +176,11 @@ impl<'q, Q: Post> Batch<'q, Q> {
     ///
     /// See [`Batch`].
     pub unsafe fn retag(&mut self, key: &mut Mkey) -> Result<Key, Error> {
-        let old = self.state(key, Check::Live)?;
+        let old = state(self.queue.sender(), key, Check::Live)?;
         let new = old.next_tag();
         let request = Request::new(new.key()).check(Check::Live).tag(new.key().tag());
         // SAFETY: the caller's promise.
-        unsafe { self.change(key, request, true, old, new) }?;
+        unsafe { self.change(key, request, new) }?;
         Ok(new.key())
     }
 
@@ -156,9 +191,27 @@ impl<'q, Q: Post> Batch<'q, Q> {
     /// See [`Batch`].
     #[inline(always)]
     pub unsafe fn invalidate(&mut self, key: &mut Mkey) -> Result<(), Error> {
-        let old = self.state(key, Check::None)?;
+        let (fence, old) = (self.queue.fence(true), key.state().get());
+        let sender = self.queue.sender();
+        // As in `register`.
+        if !(key.belongs_to(sender.nic.device()) && sender.encoder.ring.is_clear(HEADER_BLOCKS)) {
+            // SAFETY: the caller's promise.
+            return unsafe { Self::invalidate_with_care(self.queue, self.stream(), key) };
+        }
+        let cell = key.state();
+        sender.encoder.append_bare(Request::invalidate(old.key()).fence(fence))?;
         // SAFETY: the caller's promise.
-        unsafe { self.change(key, Request::invalidate(old.key()), true, old, old.live(false)) }
+        unsafe { sender.record(cell, old, old.live(false)) };
+        Ok(())
+    }
+
+    #[cold]
+    unsafe fn invalidate_with_care(queue: &mut Q, stream: Stream, key: &Mkey) -> Result<(), Error> {
+        let old = state(queue.sender(), key, Check::None)?;
+        // SAFETY: the caller's promise.
+        unsafe {
+            change(queue, stream, key.state(), Request::invalidate(old.key()), old.live(false))
+        }
     }
 
     /// Rings the doorbell. The last request is signalled, and its CQE speaks for all.
@@ -185,77 +238,31 @@ impl<'q, Q: Post> Batch<'q, Q> {
 
     #[inline(always)]
     fn finish(self, signalled: bool) -> Result<Token, Error> {
-        let token = self.queue.sender().token(self.from);
         self.queue.submit(signalled)?;
+        let token = self.queue.sender().token(self.from);
         std::mem::forget(self);
         Ok(token)
     }
 
     #[inline(always)]
-    fn state(&mut self, key: &Mkey, check: Check) -> Result<State, Error> {
-        if !key.belongs_to(self.queue.sender().nic.device()) {
-            return Err(Error::Foreign("key"));
-        }
-        let state = key.state().get();
-        match (check, state.is_live()) {
-            (Check::Free, true) => Err(Error::KeyLive(state.key())),
-            (Check::Live, false) => Err(Error::KeyFree(state.key())),
-            _ => Ok(state),
-        }
+    fn stream(&self) -> Stream {
+        self.streaming.then_some(self.from)
     }
 
-    #[inline(always)]
-    fn await_ring(&mut self, key: Key, blocks: usize) -> Result<(), Error> {
-        while self.streaming && self.queue.sender().encoder.room() < blocks {
-            let own = self.queue.sender().token(self.from).about(key);
-            if !self.queue.make_room(own, true)? {
-                break;
-            }
-        }
-        Ok(())
-    }
-
-    /// Appends a UMR with no table.
-    #[inline(always)]
-    unsafe fn change(
-        &mut self,
-        key: &Mkey,
-        request: Request,
-        revokes: bool,
-        old: State,
-        new: State,
-    ) -> Result<(), Error> {
-        self.await_ring(old.key(), HEADER_BLOCKS)?;
-        let request = request.fence(self.queue.fence(revokes));
-        let sender = self.queue.sender();
-        sender.encoder.push(request)?;
+    unsafe fn change(&mut self, key: &Mkey, request: Request, new: State) -> Result<(), Error> {
         // SAFETY: the promise made for the request.
-        unsafe { sender.record(key, old, new) };
-        Ok(())
+        unsafe { change(self.queue, self.stream(), key.state(), request, new) }
     }
 
-    /// Appends the UMRs that carry `table`.
-    #[inline(always)]
     unsafe fn load(
         &mut self,
         key: &Mkey,
         request: Request,
         table: impl Table,
-        old: State,
         new: State,
     ) -> Result<(), Error> {
-        let request = request.fence(self.queue.fence(old.is_live()));
-        if table.blocks() > self.queue.sender().encoder.limits.inline_blocks {
-            let (update, from) = (Update::new(request, table), self.streaming.then_some(self.from));
-            // SAFETY: the promise made for the request.
-            return unsafe { load_staged(self.queue, from, key, update, new) };
-        }
-        self.await_ring(old.key(), HEADER_BLOCKS + table.blocks())?;
-        let sender = self.queue.sender();
-        sender.encoder.push_inline(request, table)?;
         // SAFETY: the promise made for the request.
-        unsafe { sender.record(key, old, new) };
-        Ok(())
+        unsafe { load(self.queue, self.stream(), key.state(), Update::new(request, table), new) }
     }
 }
 
@@ -266,49 +273,33 @@ impl<Q: Post> Drop for Batch<'_, Q> {
     }
 }
 
-/// Sends a table by pointer. A stream, which began at `streaming_from`, submits each chunk as
-/// it is filled and waits only when it has no room for the next.
-#[inline(never)]
-unsafe fn load_staged<Q: Post, T: Table>(
-    queue: &mut Q,
-    streaming_from: Option<u64>,
-    key: &Mkey,
-    mut update: Update<T>,
-    new: State,
-) -> Result<(), Error> {
-    let (old, streaming) = (key.state().get(), streaming_from.is_some());
-    check_size(queue.sender(), &update.table, streaming)?;
-    let checkpoint = queue.sender().checkpoint();
-    let mut lane = if streaming { Lane::Patient } else { Lane::Urgent };
-    let mut send = || loop {
-        let sender = queue.sender();
-        match (sender.push_chunk(&mut update, &mut lane), streaming_from) {
-            (Ok(()), _) => {
-                let last = update.blocks_left() == 0;
-                // SAFETY: the promise made for the request.
-                unsafe { sender.record(key, old, if last { new } else { old }) };
-                if last {
-                    return Ok(());
-                } else if streaming {
-                    queue.submit(true)?;
-                }
-            }
-            (Err(full @ Error::Full { .. }), Some(from)) => {
-                let (own, block) = (sender.token(from).about(old.key()), lane != Lane::Patient);
-                if !queue.make_room(own, block)? {
-                    return Err(full);
-                }
-                lane = if block { lane } else { Lane::Urgent };
-            }
-            (Err(error), _) => return Err(error),
-        }
-    };
-    send().map_err(|error| queue.sender().refuse(checkpoint, error))
+#[inline(always)]
+fn state(sender: &Sender, key: &Mkey, check: Check) -> Result<State, Error> {
+    if !key.belongs_to(sender.nic.device()) {
+        return Err(Error::Foreign("key"));
+    }
+    let state = key.state().get();
+    match (check, state.is_live()) {
+        (Check::Free, true) => Err(Error::KeyLive(state.key())),
+        (Check::Live, false) => Err(Error::KeyFree(state.key())),
+        _ => Ok(state),
+    }
 }
 
 #[inline(always)]
-fn with_access(request: Request, access: Access, state: State) -> Request {
-    request.access(access - Access::LOCAL_READ, STATED | state.ever_granted())
+fn registration(
+    sender: &Sender,
+    key: Key,
+    table: &impl Table,
+    access: Access,
+    rare: Access,
+) -> Request {
+    with_access(Request::register(key, table, &sender.encoder.limits.caps), access, rare)
+}
+
+#[inline(always)]
+fn with_access(request: Request, access: Access, rare: Access) -> Request {
+    request.access(access - Access::LOCAL_READ, STATED | rare)
 }
 
 #[inline(always)]
@@ -324,18 +315,5 @@ fn check_fit(key: &Mkey, table: &impl Table, first_block: u64) -> Result<(), Err
     }
     let block_entries = table.mode().block_entries();
     let end = (first_block as usize).saturating_mul(block_entries).saturating_add(table.entries());
-    within("the number of entries for this key", end, key.blocks() * block_entries)
-}
-
-fn check_size(
-    sender: &super::sender::Sender,
-    table: &impl Table,
-    waits: bool,
-) -> Result<(), Error> {
-    let what = match sender.nic.support().offsets {
-        true => "the number of entries that one batch must stage",
-        false => "without table offsets, the number of entries that one WQE must carry",
-    };
-    let limit = sender.staging.max_table_blocks(waits).saturating_mul(table.mode().block_entries());
-    within(what, table.entries(), limit)
+    within("the number of entries for this key", end, key.capacity())
 }

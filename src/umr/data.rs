@@ -176,6 +176,11 @@ impl Post for DataQueue {
 
     #[inline(always)]
     fn submit(&mut self, signalled: bool) -> Result<(), Error> {
+        // Whoever asks for a CQE will wait for one, even if the batch needed no WQE.
+        let ring = &self.sender.encoder.ring;
+        if signalled && ring.head() == ring.published() {
+            self.sender.encoder.push_nop()?;
+        }
         match &mut self.port {
             Port::Doorbell(doorbell) => {
                 if let Some(write) = self.sender.publish(signalled) {

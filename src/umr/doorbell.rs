@@ -60,8 +60,9 @@ pub(super) unsafe fn write_record(record: NonNull<u32>, value: u32) {
 #[derive(Debug)]
 pub(super) struct Doorbell {
     record: NonNull<u32>,
-    /// The register that is written next, and its twin.
-    registers: [NonNull<WO<u64>>; 2],
+    /// The register that is written next, and the bits in which its twin's address differs.
+    register: *const WO<u64>,
+    toggle: usize,
 }
 
 // SAFETY: the record and the register are tied to no thread.
@@ -74,9 +75,9 @@ impl Doorbell {
     ///
     /// `raw` is as its fields describe whenever the doorbell is rung.
     pub unsafe fn new(raw: &RawSendQueue) -> Self {
-        // SAFETY: the twin lies in the same page of registers.
-        let twin = unsafe { raw.register.byte_add(raw.register_stride as usize) };
-        Self { record: raw.record, registers: [raw.register.cast(), twin.cast()] }
+        let at = raw.register.addr().get();
+        let toggle = at ^ (at + raw.register_stride as usize);
+        Self { record: raw.record, register: raw.register.as_ptr().cast(), toggle }
     }
 
     /// Only 8 bytes go to the register, never a whole WQE (BlueFlame): verbs QPs may share a
@@ -91,9 +92,9 @@ impl Doorbell {
         flush_writes();
         // SAFETY: the promise made to `new`. Reading the register has no side effect, so a
         // reference to it is harmless.
-        unsafe { self.registers[0].as_ref().write(u64::from_ne_bytes(write.register)) };
+        unsafe { (*self.register).write(u64::from_ne_bytes(write.register)) };
         // Or the store could wait in a write-combining buffer, and be overtaken.
         flush_writes();
-        self.registers.swap(0, 1);
+        self.register = self.register.map_addr(|at| at ^ self.toggle);
     }
 }

@@ -1,10 +1,12 @@
 //! Writes requests into a send ring.
 
-use zerocopy::{FromBytes, IntoBytes, transmute};
+use core::mem::offset_of;
+
+use zerocopy::{FromBytes, IntoBytes, transmute, transmute_mut};
 
 use super::limits::Limits;
 use super::request::Delivery;
-use super::ring::{Ring, WQE_BLOCKS};
+use super::ring::{Mark, Ring, WQE_BLOCKS};
 use super::{Error, Request, Staged, Transfer, Update};
 use crate::mtt::{self, Table};
 use crate::wire::{
@@ -49,9 +51,6 @@ pub struct Encoder<'ring> {
     pub(super) ring: Ring<'ring>,
     pub(super) limits: Limits,
     pub(super) qpn: u32,
-    /// The position of the newest WQE.
-    pub(super) last: u64,
-    pub(super) after_umr: bool,
     signatures: bool,
 }
 
@@ -64,12 +63,23 @@ pub struct DoorbellWrite {
     pub register: [u8; 8],
 }
 
-/// A point to which an [`Encoder`] can go back.
-#[derive(Clone, Copy, Debug)]
-pub struct Mark {
-    pub(super) head: u64,
-    last: u64,
-    after_umr: bool,
+/// The size of a WQE that is known to be within the limit.
+#[derive(Clone, Copy)]
+struct Size {
+    ds: u8,
+    blocks: usize,
+}
+
+impl Size {
+    #[inline(always)]
+    fn blocks(blocks: usize) -> Self {
+        Self { ds: (blocks * BLOCK_OCTOWORDS) as u8, blocks }
+    }
+
+    #[inline(always)]
+    fn octowords(ds: usize) -> Self {
+        Self { ds: ds as u8, blocks: ds.div_ceil(BLOCK_OCTOWORDS) }
+    }
 }
 
 impl<'ring> Encoder<'ring> {
@@ -85,8 +95,7 @@ impl<'ring> Encoder<'ring> {
 
     pub(super) fn over(ring: Ring<'ring>, qpn: u32, caps: &Capabilities) -> Result<Self, Error> {
         within("the QP number", qpn as usize, 0xff_ffff)?;
-        let (last, limits) = (ring.head(), Limits::new(caps));
-        Ok(Self { ring, limits, qpn, last, after_umr: false, signatures: false })
+        Ok(Self { ring, limits: Limits::new(caps), qpn, signatures: false })
     }
 
     /// Signs every WQE as it is published, for a QP that checks signatures.
@@ -110,29 +119,50 @@ impl<'ring> Encoder<'ring> {
     #[inline(always)]
     pub fn push(&mut self, request: Request) -> Result<(), Error> {
         self.limits.check(&request, None)?;
-        self.append_umr(request, HEADER_BLOCKS * BLOCK_OCTOWORDS, UmrFlags::INLINE, None, |_| Ok(0))
+        self.append_bare(request)
+    }
+
+    /// As `push`, for a request that is known to be allowed.
+    #[inline(always)]
+    pub(super) fn append_bare(&mut self, request: Request) -> Result<(), Error> {
+        self.append_umr(request, Size::blocks(HEADER_BLOCKS), UmrFlags::INLINE, None, |_| Ok(0))
     }
 
     /// Appends a UMR with its whole table inside the WQE.
     #[inline(always)]
-    pub fn push_inline(&mut self, request: Request, mut table: impl Table) -> Result<(), Error> {
+    pub fn push_inline(&mut self, request: Request, table: impl Table) -> Result<(), Error> {
         let (mode, blocks) = (table.mode(), table.blocks());
         self.limits.check(&request, Some(mode))?;
         if blocks == 0 {
             return Err(mtt::Error::Empty.into());
         }
         within("the inline table's size in blocks", blocks, self.limits.inline_blocks)?;
-        let ds = (HEADER_BLOCKS + blocks) * BLOCK_OCTOWORDS;
+        self.append_inline(request, table)
+    }
+
+    /// Whether a table of `blocks` goes inline, and into the ring with no more ado.
+    #[cfg(feature = "std")]
+    #[inline(always)]
+    pub(super) fn takes_inline_at_once(&self, blocks: usize) -> bool {
+        blocks <= self.limits.inline_blocks && self.ring.is_clear(HEADER_BLOCKS + blocks)
+    }
+
+    /// As `push_inline`, for a request and a size that are known to be allowed.
+    #[inline(always)]
+    pub(super) fn append_inline(
+        &mut self,
+        request: Request,
+        table: impl Table,
+    ) -> Result<(), Error> {
+        let (mode, blocks) = (table.mode(), table.blocks());
+        let size = Size::blocks(HEADER_BLOCKS + blocks);
         self.append_umr(
             request,
-            ds,
+            size,
             UmrFlags::INLINE,
             Some((mode, blocks)),
             #[inline(always)]
-            |out| {
-                table.fill(out)?;
-                Ok(table.len_bytes())
-            },
+            move |out| Ok(table.fill_whole(out)?),
         )
     }
 
@@ -163,8 +193,9 @@ impl<'ring> Encoder<'ring> {
             self.limits.check_offset(last_block)?;
         }
 
-        let (request, ds) = (update.chunk_request(blocks), HEADER_BLOCKS * BLOCK_OCTOWORDS + 1);
-        self.append_umr(request, ds, UmrFlags::empty(), Some((mode, blocks)), |out| {
+        let request = update.chunk_request(blocks);
+        let size = Size::octowords(HEADER_BLOCKS * BLOCK_OCTOWORDS + 1);
+        self.append_umr(request, size, UmrFlags::empty(), Some((mode, blocks)), |out| {
             update.table.fill(&mut staged.blocks[..blocks])?;
             let pointer = DataSegment::new(staged.addr, (blocks * BLOCK_BYTES) as u32, staged.lkey);
             out[0].0[..OCTOWORD_BYTES].copy_from_slice(pointer.as_bytes());
@@ -182,8 +213,8 @@ impl<'ring> Encoder<'ring> {
         // A byte count of 0 stands for 2 GiB, so an empty transfer has no data segment.
         let data = DataSegment::new(local.addr, local.len & !(1 << 31), local.lkey);
         let data_at = 1 + usize::from(remote.is_some());
-        let ds = data_at + usize::from(local.len > 0);
-        self.append(opcode, ds, delivery, imm, |ctrl, out| {
+        let size = Size::octowords(data_at + usize::from(local.len > 0));
+        self.append(opcode, size, delivery, imm, |ctrl, out| {
             let mut segments = [[0_u8; OCTOWORD_BYTES]; BLOCK_OCTOWORDS];
             segments[0] = transmute!(ctrl);
             segments[1] = transmute!(remote.unwrap_or_default());
@@ -211,8 +242,8 @@ impl<'ring> Encoder<'ring> {
         let value = u64::from(given.fm_ce_se >> 5);
         let fence = given.fence().ok_or(Error::Limit { what: "the fence", value, limit: 4 })?;
         let delivery = Delivery { fence, exact_fence: false, events: given.fm_ce_se & 0x1f };
-        let ds = wqe.len() / OCTOWORD_BYTES;
-        self.append(given.opcode(), ds, delivery, given.imm.get(), |mut ctrl, out| {
+        let size = Size::octowords(wqe.len() / OCTOWORD_BYTES);
+        self.append(given.opcode(), size, delivery, given.imm.get(), |mut ctrl, out| {
             ctrl.opmod_index_opcode |= given.opmod_index_opcode & 0xff00_0000;
             let out = out.as_mut_bytes();
             out[..wqe.len()].copy_from_slice(wqe);
@@ -231,26 +262,32 @@ impl<'ring> Encoder<'ring> {
     #[inline(always)]
     fn append_umr(
         &mut self,
-        mut request: Request,
-        ds: usize,
+        request: Request,
+        size: Size,
         placement: UmrFlags,
         table: Option<(Mode, usize)>,
         body: impl FnOnce(&mut [Block]) -> Result<u64, Error>,
     ) -> Result<(), Error> {
         self.append(
             Opcode::Umr,
-            ds,
+            size,
             request.delivery,
             request.key.0,
             #[inline(always)]
-            |ctrl, out| {
+            move |ctrl, out| {
                 let (header, rest) = out.split_first_chunk_mut::<HEADER_BLOCKS>().expect("it fits");
-                let table_len = body(rest)?;
-                request.check_extent(table_len)?;
-                request.len.get_or_insert(table_len);
                 let umr = request.umr_segment(placement, table.map_or(0, |(_, blocks)| blocks));
                 let mkc = request.context(table.map(|(mode, _)| mode));
-                *header = transmute!(UmrHeader { ctrl, umr, mkc });
+                // The header goes first, so that little is live across the table's kernel. Words
+                // take fewer stores than its fields would.
+                let words: &mut [u32; 32] = transmute_mut!(&mut *header);
+                let values: [u32; 32] = transmute!(UmrHeader { ctrl, umr, mkc });
+                const LEN: usize = offset_of!(UmrHeader, mkc.len) / size_of::<u32>();
+                (2..LEN).chain(LEN + 2..32).for_each(|word| words[word] = values[word]);
+                // The doorbell reads these 8 bytes back, which is slow unless one store made them.
+                header[0].0[..8].copy_from_slice(&ctrl.as_bytes()[..8]);
+                let header: &mut UmrHeader = transmute_mut!(header);
+                header.mkc.len = request.checked_len(body(rest)?)?.into();
                 Ok(())
             },
         )
@@ -260,73 +297,52 @@ impl<'ring> Encoder<'ring> {
     fn append(
         &mut self,
         opcode: Opcode,
-        ds: usize,
+        size: Size,
         delivery: Delivery,
         imm: u32,
         build: impl FnOnce(CtrlSegment, &mut [Block]) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let fence = match (delivery.fence, self.after_umr && !delivery.exact_fence) {
+        let after_umr = !delivery.exact_fence && self.ring.last().opcode() == Opcode::Umr;
+        let fence = match (delivery.fence, after_umr) {
             (Fence::None, true) => Fence::Small,
             (Fence::Reads, true) => Fence::SmallAndReads,
             (fence, _) => fence,
         };
-        let position = self.ring.head();
-        let ctrl = CtrlSegment {
-            fm_ce_se: fence as u8 | delivery.events,
-            imm: imm.into(),
-            ..CtrlSegment::new(opcode, self.index(), self.qpn, ds as u8)
-        };
+        let (index, qpn, fm_ce_se) = (self.index(), self.qpn, fence as u8 | delivery.events);
         self.ring.append(
-            ds.div_ceil(BLOCK_OCTOWORDS),
+            size.blocks,
             #[inline(always)]
-            |out| build(ctrl, out),
-        )?;
-        (self.last, self.after_umr) = (position, opcode == Opcode::Umr);
-        Ok(())
+            move |out| build(CtrlSegment::with(opcode, index, qpn, size.ds, fm_ce_se, imm), out),
+        )
     }
 
     /// Asks for a CQE for the newest WQE, if it is not published yet.
     #[inline]
     pub fn signal_last(&mut self) {
-        if self.ring.head() != self.ring.published() {
-            self.ring.ctrl_mut(self.last).fm_ce_se |= CtrlSegment::SIGNALLED;
+        if let Some(ctrl) = self.ring.unpublished_last() {
+            ctrl.fm_ce_se |= CtrlSegment::SIGNALLED;
         }
     }
 
     /// The present state, for [`rewind`](Self::rewind).
-    #[inline]
     pub fn mark(&self) -> Mark {
-        Mark { head: self.ring.head(), last: self.last, after_umr: self.after_umr }
-    }
-
-    /// The state after the last doorbell, which may have been for a UMR.
-    #[cfg(feature = "std")]
-    pub(super) fn published_mark(&self) -> Mark {
-        Mark { head: self.ring.published(), last: self.last, after_umr: true }
+        self.ring.mark()
     }
 
     /// Takes back the WQEs appended since `mark`, but for those that are published.
     pub fn rewind(&mut self, mark: Mark) {
-        if mark.head < self.ring.head() {
-            // What was published after the mark may have ended with a UMR.
-            let after_umr = mark.after_umr || mark.head < self.ring.published();
-            self.ring.rewind(mark.head);
-            (self.last, self.after_umr) = (mark.last, after_umr);
-        }
+        self.ring.rewind(mark);
     }
 
     /// Closes the new WQEs, if there are any, and says what to write to the doorbell.
     #[inline]
     #[must_use = "the device learns of the WQEs only from the doorbell"]
     pub fn publish(&mut self) -> Option<DoorbellWrite> {
-        if self.ring.head() == self.ring.published() {
-            return None;
-        }
         if self.signatures {
             self.sign();
         }
+        let register = *self.ring.unpublished_last()?.as_bytes().first_chunk()?;
         self.ring.publish();
-        let register = *self.ring.block(self.last).0.first_chunk()?;
         Some(DoorbellWrite { index: self.index(), register })
     }
 

@@ -62,7 +62,7 @@ impl Limits {
         if table.blocks() > self.inline_blocks {
             self.check_offset(request.offset_blocks + table.blocks() as u64 - 1)?;
         }
-        request.check_extent(table.check()?)
+        request.checked_len(table.check()?).map(drop)
     }
 
     /// Checks that a WQE can carry this offset.

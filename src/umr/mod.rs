@@ -15,9 +15,10 @@ mod ring;
 mod transfer;
 mod update;
 
-pub use encoder::{DoorbellWrite, Encoder, Mark};
+pub use encoder::{DoorbellWrite, Encoder};
 pub use error::Error;
 pub use request::{Check, Request};
+pub use ring::Mark;
 pub use transfer::Transfer;
 pub use update::{Staged, Update};
 
@@ -31,6 +32,8 @@ mod data;
 mod doorbell;
 #[cfg(feature = "std")]
 mod failures;
+#[cfg(feature = "std")]
+mod load;
 #[cfg(feature = "std")]
 mod loopback;
 #[cfg(feature = "std")]
@@ -49,6 +52,8 @@ mod sender;
 mod staging;
 #[cfg(feature = "std")]
 mod token;
+#[cfg(feature = "std")]
+mod undo;
 #[cfg(feature = "mlx5dv")]
 mod verbs;
 
@@ -63,6 +68,7 @@ pub use {
     loopback::Loopback,
     nic::{Nic, Support},
     queue::{Queue, QueueConfig, QueueStats},
+    sender::Sends,
     token::Token,
 };
 #[cfg(feature = "std")]

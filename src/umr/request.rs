@@ -247,14 +247,14 @@ impl Request {
         self
     }
 
-    /// Checks that the key ends within the address space.
+    /// The key's length, if the key then ends within the address space.
     #[inline(always)]
-    pub(super) fn check_extent(&self, table_len: u64) -> Result<(), Error> {
+    pub(super) fn checked_len(&self, table_len: u64) -> Result<u64, Error> {
         let (start, len) = (self.start, self.len.unwrap_or(table_len));
         if self.mask.contains(Mask::LEN) && start.checked_add(len.saturating_sub(1)).is_none() {
             return Err(mtt::Error::KeyOverflow { start, len }.into());
         }
-        Ok(())
+        Ok(len)
     }
 
     /// The UMR segment for a table of `table_blocks`, which the encoder has checked to fit.
@@ -271,7 +271,7 @@ impl Request {
         }
     }
 
-    /// The key context. No mask bit covers the mode; like Linux's fast registration we write it
+    /// The key context, but for the length. No mask bit covers the mode; like Linux's fast registration we write it
     /// all the same, so that a WQE says how to read its own table.
     #[inline(always)]
     pub(super) fn context(&self, mode: Option<Mode>) -> MkeyContext {
@@ -280,7 +280,6 @@ impl Request {
             qpn_tag: (MkeyContext::UNBOUND << 8 | u32::from(self.tag)).into(),
             flags_pd: self.flags_pd.into(),
             start_addr: self.start.into(),
-            len: self.len.unwrap_or(0).into(),
             page_size: u32::from(self.page_shift).into(),
             ..MkeyContext::default()
         };

@@ -10,10 +10,24 @@ use core::ptr::NonNull;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::Error;
-use crate::wire::{Block, CtrlSegment};
+use crate::wire::{Block, CtrlSegment, Opcode};
 
 /// The most blocks that a WQE touches: 63 octowords.
 pub(super) const WQE_BLOCKS: usize = 16;
+
+/// A point to which an [`Encoder`](super::Encoder) can go back.
+#[derive(Clone, Copy, Debug)]
+pub struct Mark {
+    pub(super) head: u64,
+    last_slot: usize,
+    after_umr: bool,
+}
+
+/// A control segment that says only whether the WQE before the next was a UMR.
+fn stand_in(opcode: Opcode) -> NonNull<CtrlSegment> {
+    static SEGMENTS: [[u8; 16]; 2] = [[0; 16], [0, 0, 0, 0x25, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]];
+    NonNull::from(&SEGMENTS[usize::from(opcode == Opcode::Umr)]).cast()
+}
 
 /// A send ring in memory that the device reads.
 ///
@@ -29,6 +43,10 @@ pub(super) struct Ring<'a> {
     head: u64,
     /// How far `head` may go with no further thought: within the room, and short of a wrap.
     clear_to: u64,
+    /// Up to `clear_to`, a position's block lies that many blocks from this address.
+    lap_base: *mut Block,
+    /// The newest WQE. It is in the ring if any WQE is unpublished, and else may be a stand-in.
+    last: NonNull<CtrlSegment>,
     /// What the device has been told of.
     published: u64,
     /// What the device has finished with.
@@ -69,6 +87,8 @@ impl<'a> Ring<'a> {
             origin: 0,
             head: at,
             clear_to: 0,
+            lap_base: memory.as_ptr().cast(),
+            last: stand_in(Opcode::Nop),
             published: at,
             tail: at,
             reserve: 0,
@@ -113,6 +133,12 @@ impl<'a> Ring<'a> {
         unsafe { NonNull::new_unchecked(block) }
     }
 
+    /// Whether a WQE of `blocks` is known to fit without wrapping.
+    #[inline(always)]
+    pub fn is_clear(&self, blocks: usize) -> bool {
+        self.head + blocks as u64 <= self.clear_to
+    }
+
     /// Has `build` write a WQE of `blocks`, and appends it unless that fails.
     #[inline(always)]
     pub fn append(
@@ -120,32 +146,49 @@ impl<'a> Ring<'a> {
         blocks: usize,
         build: impl FnOnce(&mut [Block]) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let (head, mut first, mut wraps) = (self.head, self.block_ptr(self.head), false);
-        let end = head + blocks as u64;
-        if end > self.clear_to {
-            wraps = self.look_ahead(blocks).ok_or_else(|| self.full(blocks))?;
-            if wraps {
-                first = NonNull::from(&mut self.spill[..blocks]).cast();
-            }
-        }
-        // SAFETY: the blocks are the spill area, or free and short of the ring's end.
-        build(unsafe { NonNull::slice_from_raw_parts(first, blocks).as_mut() })?;
+        let wraps = !self.is_clear(blocks) && {
+            self.look_ahead();
+            self.check_room(blocks)?;
+            !self.is_clear(blocks)
+        };
+        let first = self.lap_base.wrapping_add(self.head as usize);
+        let out = match wraps {
+            // SAFETY: up to `clear_to`, the blocks are free and follow one another.
+            false => unsafe { core::slice::from_raw_parts_mut(first, blocks) },
+            true => &mut self.spill[..blocks],
+        };
+        build(out)?;
         if wraps {
             self.copy_spill(blocks);
         }
-        self.head = end;
+        // SAFETY: it points into the ring.
+        self.last = unsafe { NonNull::new_unchecked(first.cast()) };
+        self.head += blocks as u64;
         Ok(())
     }
 
-    /// Moves `clear_to` on. Says whether `blocks` more would wrap, or `None` if they don't fit.
+    /// Counts the room anew.
     #[cold]
-    fn look_ahead(&mut self, blocks: usize) -> Option<bool> {
+    fn look_ahead(&mut self) {
         let to_end = self.blocks - self.slot(self.head);
         self.clear_to = self.head + self.room().min(to_end) as u64;
-        (blocks <= self.room()).then_some(blocks > to_end)
+        self.lap_base = self.block_ptr(self.head).as_ptr().wrapping_sub(self.head as usize);
+    }
+
+    #[cold]
+    fn copy_spill(&mut self, blocks: usize) {
+        for (block, position) in self.spill[..blocks].iter().zip(self.head..) {
+            // SAFETY: `append` found room for these blocks.
+            unsafe { self.block_ptr(position).write(*block) };
+        }
     }
 
     #[inline]
+    pub fn check_room(&self, blocks: usize) -> Result<(), Error> {
+        if blocks <= self.room() { Ok(()) } else { Err(self.full(blocks)) }
+    }
+
+    #[cold]
     fn full(&self, needed: usize) -> Error {
         if self.closed {
             return Error::Dead;
@@ -157,12 +200,18 @@ impl<'a> Ring<'a> {
         Error::Full { what: "ring blocks", needed, free: self.room() }
     }
 
-    #[cold]
-    fn copy_spill(&mut self, blocks: usize) {
-        for (block, position) in self.spill[..blocks].iter().zip(self.head..) {
-            // SAFETY: `look_ahead` found room for these blocks.
-            unsafe { self.block_ptr(position).write(*block) };
-        }
+    /// The newest WQE's control segment. Once that is published, only its opcode is sure.
+    #[inline(always)]
+    pub fn last(&self) -> &CtrlSegment {
+        // SAFETY: it is a static, or in a block that only a newer WQE would overwrite.
+        unsafe { self.last.as_ref() }
+    }
+
+    /// The same for writing, if the WQE is not published.
+    #[inline(always)]
+    pub fn unpublished_last(&mut self) -> Option<&mut CtrlSegment> {
+        // SAFETY: then it is in the ring, and the device has not been told of it.
+        (self.head != self.published).then(|| unsafe { self.last.as_mut() })
     }
 
     #[inline]
@@ -208,13 +257,31 @@ impl<'a> Ring<'a> {
     /// Frees the blocks before `position`.
     #[inline]
     pub fn release(&mut self, position: u64) {
-        self.tail = position.clamp(self.tail, self.published);
+        self.tail = position.min(self.published).max(self.tail);
     }
 
-    /// Takes back the unpublished WQEs from `position` on.
-    pub fn rewind(&mut self, position: u64) {
-        self.head = position.clamp(self.published, self.head);
-        self.clear_to = 0;
+    pub fn mark(&self) -> Mark {
+        let offset = self.last.addr().get().wrapping_sub(self.base.addr().get());
+        let after_umr = self.last().opcode() == Opcode::Umr;
+        Mark { head: self.head, last_slot: offset / size_of::<Block>(), after_umr }
+    }
+
+    /// Takes back the unpublished WQEs that came after `mark`.
+    pub fn rewind(&mut self, mark: Mark) {
+        if mark.head >= self.head || self.head == self.published {
+            return;
+        }
+        // What was published after the mark may have ended with a UMR.
+        let after_umr = mark.after_umr || mark.head < self.published;
+        self.head = mark.head.max(self.published);
+        self.last = match (self.head == self.published, after_umr) {
+            (false, _) => {
+                self.block_ptr(self.origin + (mark.last_slot % self.blocks) as u64).cast()
+            }
+            (true, true) => stand_in(Opcode::Umr),
+            (true, false) => stand_in(Opcode::Nop),
+        };
+        self.look_ahead();
     }
 }
 
@@ -225,13 +292,21 @@ impl Ring<'_> {
         self.tail
     }
 
-    pub fn check_room(&self, blocks: usize) -> Result<(), Error> {
-        if blocks <= self.room() { Ok(()) } else { Err(self.full(blocks)) }
+    /// The mark of the last doorbell, which may have been for a UMR.
+    pub fn published_mark(&self) -> Mark {
+        Mark { head: self.published, last_slot: 0, after_umr: true }
+    }
+
+    /// Has the next WQE fenced as if it followed a UMR. Everything must be published.
+    pub fn assume_umr(&mut self) {
+        assert_eq!(self.head, self.published);
+        self.last = stand_in(Opcode::Umr);
     }
 
     /// Refuses all further WQEs, and stops looking at the old ones.
     pub fn close(&mut self) {
-        (self.closed, self.clear_to) = (true, 0);
+        (self.closed, self.clear_to, self.head) = (true, 0, self.published);
+        self.assume_umr();
     }
 
     #[inline]
@@ -272,6 +347,7 @@ impl Ring<'_> {
     /// Starts again at index 0, as a QP does after a reset, with the tail's position.
     pub fn restart(&mut self) {
         (self.origin, self.head, self.published) = (self.tail, self.tail, self.tail);
+        self.last = stand_in(Opcode::Nop);
         self.clear_to = 0;
     }
 }

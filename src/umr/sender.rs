@@ -2,13 +2,13 @@
 //! keys that can still be taken back.
 #![allow(unsafe_code)]
 
-use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::encoder::POINTER_BLOCKS;
 use super::staging::{Lane, Staging};
-use super::{DoorbellWrite, Encoder, Error, Mark, Nic, QueueConfig, Token, Update};
-use crate::mkey::{Mkey, State, StateCell};
+use super::undo::UndoLog;
+use super::{Batch, DoorbellWrite, Encoder, Error, Mark, Nic, QueueConfig, Token, Update};
+use crate::mkey::{State, StateCell};
 use crate::mtt::Table;
 use crate::wire::Fence;
 
@@ -30,14 +30,16 @@ pub trait Post {
     }
 }
 
-/// A key's state before a WQE that is not published yet.
-#[derive(Debug)]
-struct Undo(NonNull<StateCell>, State);
+/// A queue that takes batches: a [`Queue`](super::Queue) or a [`DataQueue`](super::DataQueue).
+pub trait Sends: Post + Sized {
+    /// Opens a batch that never waits, for code that serves both.
+    #[inline(always)]
+    fn batch(&mut self) -> Batch<'_, Self> {
+        Batch::new(self, false)
+    }
+}
 
-// SAFETY: a `StateCell` is `Sync`.
-unsafe impl Send for Undo {}
-// SAFETY: its pointers are followed only through `&mut self`.
-unsafe impl Sync for Undo {}
+impl<Q: Post> Sends for Q {}
 
 /// A point to which a [`Sender`] can go back.
 pub(super) struct Checkpoint(Mark, usize);
@@ -49,7 +51,7 @@ pub struct Sender {
     pub(super) staging: Staging,
     pub(super) nic: Nic,
     /// One entry for each unpublished UMR.
-    undo: Vec<Undo>,
+    undo: UndoLog,
     pub(super) id: u64,
     pub(super) umrs: u64,
 }
@@ -63,7 +65,7 @@ impl Sender {
         static QUEUES: AtomicU64 = AtomicU64::new(0);
         Ok(Self {
             staging: Staging::new(nic.device(), config, nic.support().offsets)?,
-            undo: Vec::with_capacity(encoder.room() / super::encoder::HEADER_BLOCKS),
+            undo: UndoLog::new(encoder.room() / super::encoder::HEADER_BLOCKS),
             encoder,
             nic: nic.clone(),
             id: QUEUES.fetch_add(1, Ordering::Relaxed),
@@ -82,15 +84,22 @@ impl Sender {
         if token.queue == self.id { Ok(()) } else { Err(Error::Foreign("token")) }
     }
 
-    /// Notes that the UMR just appended takes `key` from `old` to `new`.
+    /// Notes that the newest UMR, which the ring has room for, takes `key` from `old` to `new`.
     ///
     /// # Safety
     ///
     /// `key` lives until that UMR is published or taken back.
     #[inline(always)]
-    pub(super) unsafe fn record(&mut self, key: &Mkey, old: State, new: State) {
-        self.undo.push(Undo(key.state().into(), old));
-        key.state().set(new);
+    pub(super) unsafe fn record(&mut self, key: &StateCell, old: State, new: State) {
+        // SAFETY: the caller's promise, and the log holds a ring full of the smallest UMRs.
+        unsafe { self.undo.push(key, old) };
+        key.set(new);
+    }
+
+    /// Takes back the last `record`, for a UMR that was refused after all.
+    #[cold]
+    pub(super) fn unrecord(&mut self) {
+        self.undo.roll_back(self.undo.len() - 1);
     }
 
     /// Appends the next chunk of `update`, if the ring and the staging have room.
@@ -125,10 +134,7 @@ impl Sender {
     #[cold]
     fn roll_back(&mut self, Checkpoint(mark, undos): Checkpoint) {
         let published_since = mark.head < self.encoder.ring.published();
-        for Undo(cell, state) in self.undo.drain(if published_since { 0 } else { undos }..).rev() {
-            // SAFETY: the promise made to `record`.
-            unsafe { cell.as_ref() }.set(state);
-        }
+        self.undo.roll_back(if published_since { 0 } else { undos });
         self.encoder.rewind(mark);
         self.staging.rewind(self.encoder.ring.head());
     }
@@ -149,6 +155,6 @@ impl Sender {
     /// Takes back all that is not published.
     #[cold]
     pub(super) fn abort(&mut self) {
-        self.roll_back(Checkpoint(self.encoder.published_mark(), 0));
+        self.roll_back(Checkpoint(self.encoder.ring.published_mark(), 0));
     }
 }

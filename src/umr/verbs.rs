@@ -24,6 +24,7 @@ use crate::wire::{BLOCK_BYTES, Block, Opcode};
 
 /// A request of the caller's own that goes out with a batch: see [`Batch::ring_with`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
 pub struct VerbsRequest {
     /// For `ibv_qp_ex::wr_id`.
     pub wr_id: u64,
@@ -59,7 +60,7 @@ impl DataQueue {
     /// Posts on a verbs QP through `mlx5dv_wr_raw_wqe`. Of `config`, only the staging and the
     /// chunk size apply.
     ///
-    /// Create the QP with `MLX5DV_QP_EX_WITH_RAW_WQE`, with `MLX5DV_QP_EX_WITH_MKEY_CONFIGURE` to
+    /// Create the QP with `MLX5DV_QP_EX_WITH_RAW_WQE`, with `MLX5DV_QP_EX_WITH_MR_LIST` to
     /// make its slots large enough for a UMR, and with scatter-to-CQE off. `max_inline_data`
     /// decides how long a list goes inline: 16 bytes an entry.
     ///
@@ -92,7 +93,7 @@ impl DataQueue {
         if slot_blocks < POINTER_BLOCKS {
             return Err(Error::Unsupported(
                 "UMRs on this QP, whose slots are under 192 bytes: create it with \
-                 MLX5DV_QP_EX_WITH_MKEY_CONFIGURE",
+                 MLX5DV_QP_EX_WITH_MR_LIST",
             ));
         }
 
@@ -105,7 +106,7 @@ impl DataQueue {
         limits.inline_blocks = limits.inline_blocks.min(slot_blocks - HEADER_BLOCKS);
         let slot_bytes = (slot_blocks.min(WQE_BLOCKS) * BLOCK_BYTES) as u16;
         limits.caps.max_wqe_bytes = limits.caps.max_wqe_bytes.min(slot_bytes);
-        encoder.after_umr = true;
+        encoder.ring.assume_umr();
         Ok(Self { sender: Sender::new(nic, encoder, config)?, port: Port::Verbs(port) })
     }
 }
@@ -187,7 +188,7 @@ impl VerbsQp {
         }
         let _rung_by_libmlx5 = sender.publish(false);
         (self.credits, self.after_umr) = (self.credits - needed, after_umr);
-        sender.encoder.after_umr = true;
+        sender.encoder.ring.assume_umr();
         Ok(())
     }
 }

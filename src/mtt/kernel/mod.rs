@@ -1,7 +1,7 @@
 //! The inner loops, which check and write entries in one pass.
 //!
-//! A kernel never branches on an entry. It folds what it sees into a verdict, and when that is
-//! "suspect" the caller looks again, slowly, to find out whether anything is wrong and where.
+//! A kernel only says whether every entry was good. If not, its caller looks again, slowly, to
+//! name the one at fault.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
@@ -28,47 +28,40 @@ pub(crate) fn vectorised<R>(work: impl FnOnce() -> R) -> R {
 
 /// Writes `list` as KLMs and pads `out`, which has just the blocks for it.
 ///
-/// Returns the sum of the lengths, or `None` if one is outside `lengths` or an address lies in
-/// the last 4 GiB, where it might overflow.
+/// Returns the sum of the lengths, or 0 if one is outside `lengths` or a range wraps round.
 #[inline(always)]
-pub(super) fn klms(list: &[Sge], lengths: Lengths, out: &mut [Block]) -> Option<u64> {
-    let (whole, tail) = list.as_chunks::<4>();
-    let (body, last) = out.split_at_mut(whole.len());
-    let mut sum = Some(0);
-    if !whole.is_empty() {
-        sum = klm_blocks(whole, lengths, body);
-    }
-    if !tail.is_empty() {
-        last[0] = Block::ZERO;
-        let tail_sum = portable_klms(tail, lengths, entries_of(&mut last[..1]));
-        sum = Some(sum? + tail_sum?);
-    }
-    sum
-}
-
-#[inline(always)]
-fn klm_blocks(list: &[[Sge; 4]], lengths: Lengths, out: &mut [Block]) -> Option<u64> {
-    #[inline(never)]
-    fn portable(list: &[[Sge; 4]], lengths: Lengths, out: &mut [Block]) -> Option<u64> {
-        portable_klms(list.as_flattened(), lengths, entries_of(out))
+pub(super) fn klms(list: &[Sge], lengths: Lengths, out: &mut [Block]) -> u64 {
+    // One entry is done sooner than a call.
+    if let [_] = list {
+        return portable_klms(list, lengths, &mut out[..1]);
     }
     #[cfg(target_arch = "x86_64")]
     if let Some(cpu) = avx2::Avx2::detect() {
         return cpu.klms(list, lengths, out);
     }
-    portable(list, lengths, out)
+    outlined_klms(list, lengths, out)
+}
+
+#[inline(never)]
+fn outlined_klms(list: &[Sge], lengths: Lengths, out: &mut [Block]) -> u64 {
+    portable_klms(list, lengths, out)
 }
 
 #[inline(always)]
-fn portable_klms(list: &[Sge], lengths: Lengths, out: &mut [Klm]) -> Option<u64> {
-    let (mut sum, mut suspect) = (0, false);
-    for (sge, klm) in list.iter().zip(out) {
-        *klm = Klm::new(sge.addr, sge.len, sge.lkey);
-        sum += u64::from(sge.len);
-        suspect |= sge.len.wrapping_sub(lengths.min) > lengths.span;
-        suspect |= sge.addr >> 32 == u64::from(u32::MAX);
+fn portable_klms(list: &[Sge], lengths: Lengths, out: &mut [Block]) -> u64 {
+    if let Some(last) = out.last_mut() {
+        *last = Block::ZERO;
     }
-    (!suspect).then_some(sum)
+    let mut sum = 0;
+    for (sge, klm) in list.iter().zip(entries_of(out)) {
+        let len = u64::from(sge.len);
+        if sge.len.wrapping_sub(lengths.min) > lengths.span || sge.addr.checked_add(len).is_none() {
+            return 0;
+        }
+        *klm = Klm::new(sge.addr, sge.len, sge.lkey);
+        sum += len;
+    }
+    sum
 }
 
 /// Writes an MTT for the address of each item and pads `out`, which has just the blocks for
@@ -110,12 +103,13 @@ mod tests {
     #[test]
     fn vector_and_portable_klms_agree_on_bytes_and_verdicts() {
         let lengths = Lengths { min: 1, span: Klm::MAX_LEN - 1 };
-        let spoilers: [fn(&mut Sge); 5] = [
+        let spoilers: [fn(&mut Sge); 6] = [
             |sge| sge.len = Klm::MAX_LEN,
             |sge| sge.addr = 0xffff_fffe_ffff_ffff,
+            |sge| sge.addr = u64::MAX - u64::from(sge.len),
             |sge| sge.len = 0,
             |sge| sge.len = Klm::MAX_LEN + 1,
-            |sge| sge.addr = 0xffff_ffff_0000_0000,
+            |sge| sge.addr = u64::MAX - u64::from(sge.len) + 1,
         ];
         for count in 1..=21_usize {
             for (at, (kind, spoil)) in
@@ -129,9 +123,9 @@ mod tests {
                 let (list, blocks) = (&list[..count], count.div_ceil(4));
                 let (mut fast, mut plain) = (DIRTY, [Block::ZERO; 16]);
                 let verdict = klms(list, lengths, &mut fast[..blocks]);
-                assert_eq!(verdict, portable_klms(list, lengths, entries_of(&mut plain)));
-                assert_eq!(verdict.is_some(), kind < 2);
-                assert_eq!(fast[..blocks], plain[..blocks]);
+                assert_eq!(verdict, portable_klms(list, lengths, &mut plain[..blocks]));
+                assert_eq!(verdict != 0, kind < 3);
+                assert!(verdict == 0 || fast[..blocks] == plain[..blocks]);
             }
         }
     }
