@@ -21,10 +21,15 @@ pub(super) struct Attached {
     pub queue: DataQueue,
     /// The slots that have a request in the open batch.
     staged: Vec<usize>,
-    /// The slots with an invalidation on this QP, oldest first.
-    revoking: VecDeque<usize>,
-    /// Dirty slots that wait for their registration on this QP to end.
-    pub blocked: Vec<usize>,
+    /// The requests that have gone out, oldest first.
+    sent: VecDeque<Sent>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Sent {
+    slot: usize,
+    token: Token,
+    revokes: bool,
 }
 
 impl Mapper {
@@ -38,11 +43,8 @@ impl Mapper {
         self.ledger.counters.queue.emergency_uses +=
             self.qps.get(index).map_or(0, |dead| dead.queue.emergency_uses());
         let id = QpId { index, queue: queue.id() };
-        let (staged, revoking, blocked) = Default::default();
-        self.qps.splice(
-            index..self.qps.len().min(index + 1),
-            [Attached { queue, staged, revoking, blocked }],
-        );
+        let (staged, sent) = Default::default();
+        self.qps.splice(index..self.qps.len().min(index + 1), [Attached { queue, staged, sent }]);
         Ok(id)
     }
 
@@ -66,9 +68,9 @@ impl Mapper {
             self.flush();
             self.reap();
         }
-        let Attached { queue, staged, revoking, blocked } = &mut self.qps[qp.index];
+        let Attached { queue, staged, sent } = &mut self.qps[qp.index];
         let ledger = &mut self.ledger;
-        let open = Open { ledger, staged, revoking, blocked, qp: qp.index, max_table_blocks };
+        let open = Open { ledger, staged, sent, qp: qp.index, max_table_blocks };
         Ok(MapBatch { batch: queue.batch(), open })
     }
 
@@ -112,15 +114,20 @@ impl Mapper {
 
     /// Moves on the slots that waited for a data QP.
     fn advance(&mut self, qp: usize) {
-        while let Some(&index) = self.qps[qp].revoking.front()
-            && self.settle(index).is_ready()
+        while let Some(&Sent { slot, token, revokes }) = self.qps[qp].sent.front()
+            && self.qps[qp].queue.status(token).is_ready()
         {
-            self.qps[qp].revoking.pop_front();
-            self.conclude(index);
+            self.qps[qp].sent.pop_front();
+            // After a peer's invalidation the slot may have moved on, to a request still pending.
+            if self.settle(slot).is_pending() {
+                continue;
+            }
+            if revokes {
+                self.conclude(slot);
+            } else if self.ledger.slots[slot].phase == Phase::Blocked {
+                self.ledger.soil(slot);
+            }
         }
-        let mut blocked = std::mem::take(&mut self.qps[qp].blocked);
-        blocked.retain(|&index| self.settle(index).map(|()| self.ledger.soil(index)).is_pending());
-        self.qps[qp].blocked = blocked;
         self.flush_if_due();
     }
 }
@@ -142,8 +149,7 @@ pub struct MapBatch<'m> {
 pub(super) struct Open<'m> {
     ledger: &'m mut Ledger,
     staged: &'m mut Vec<usize>,
-    revoking: &'m mut VecDeque<usize>,
-    blocked: &'m mut Vec<usize>,
+    sent: &'m mut VecDeque<Sent>,
     qp: usize,
     max_table_blocks: usize,
 }
@@ -305,10 +311,11 @@ impl Open<'_> {
         for index in self.staged.drain(..) {
             let slot = &mut self.ledger.slots[index];
             slot.posted = Posted::Data(self.qp, token);
-            if slot.phase == Phase::Revoking {
+            let revokes = slot.phase == Phase::Revoking;
+            if revokes {
                 slot.failure = None;
-                self.revoking.push_back(index);
             }
+            self.sent.push_back(Sent { slot: index, token, revokes });
         }
         Ok(token)
     }
@@ -319,16 +326,16 @@ impl Drop for Open<'_> {
     fn drop(&mut self) {
         for index in self.staged.drain(..) {
             let slot = &mut self.ledger.slots[index];
-            if let Posted::Staged(_) = slot.posted {
-                (slot.posted, slot.failure) = (Posted::Ended, Some(Error::Aborted));
-            }
-            match (slot.phase, slot.posted) {
-                (Phase::Revoking, Posted::Ended) => self.ledger.soil(index),
-                (Phase::Revoking, _) => {
-                    slot.phase = Phase::Dirty;
-                    self.blocked.push(index);
+            match (slot.posted, slot.phase) {
+                // The device never heard of these keys, and the batch has restored their states.
+                (Posted::Staged(_), Phase::Mapped) => {
+                    (slot.posted, slot.failure) = (Posted::Ended, Some(Error::Aborted));
+                    slot.keys.drain(..).for_each(|key| self.ledger.pool.give(key));
                 }
-                _ => {}
+                (Posted::Staged(_), _) => self.ledger.clean(index),
+                // Only its invalidation was in the batch.
+                (Posted::Ended, _) => self.ledger.soil(index),
+                _ => slot.phase = Phase::Blocked,
             }
         }
     }

@@ -19,7 +19,7 @@ use crate::wire::{Access, KeySpec};
 /// them. One for each thread: it has its own queue and its own pool of keys, and takes no lock.
 ///
 /// Once it has seen its working set, mapping, unmapping and polling allocate nothing and call
-/// neither kernel nor firmware. Dropping it destroys its keys; buffers whose keys the device will
+/// neither kernel nor firmware; a key of keys aside, which may allocate. Dropping it destroys its keys; buffers whose keys the device will
 /// not destroy are leaked.
 ///
 /// # Panics

@@ -181,12 +181,11 @@ impl Mapper {
         match (slot.phase, slot.posted) {
             (Phase::Mapped, _) if slot.keys.is_empty() => self.ledger.finish_keyless(index),
             // An invalidation on another queue could overtake the registration.
-            (Phase::Mapped, Posted::Staged(qp) | Posted::Data(qp, _)) => {
+            (Phase::Mapped, Posted::Staged(_) | Posted::Data(..)) => {
                 if self.settle(index).is_ready() {
                     self.ledger.soil(index);
                 } else {
-                    self.ledger.slots[index].phase = Phase::Dirty;
-                    self.qps[qp].blocked.push(index);
+                    self.ledger.slots[index].phase = Phase::Blocked;
                 }
             }
             (Phase::Mapped, _) => self.ledger.soil(index),

@@ -63,6 +63,8 @@ pub(super) enum Phase {
     Vacant,
     /// The keys are live, or may be.
     Mapped,
+    /// The invalidation must wait until the registration on a data QP has ended.
+    Blocked,
     /// The invalidation is yet to be posted.
     Dirty,
     /// The invalidation is posted.

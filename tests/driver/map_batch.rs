@@ -82,7 +82,6 @@ fn until_the_umr_completes_only_its_batch_has_the_key() {
 
 /// The caller has said that the UMR completed, and has no reason to poll the mapping as well.
 #[test]
-#[ignore = "a batch does not yet see that a mapping has completed"]
 fn a_completed_mapping_is_ready_in_any_later_batch() {
     let rig = Rig::ordinary();
     let mut mapper = rig.mapper(2, 4);
