@@ -283,7 +283,11 @@ impl<'ring> Encoder<'ring> {
                 let words: &mut [u32; 32] = transmute_mut!(&mut *header);
                 let values: [u32; 32] = transmute!(UmrHeader { ctrl, umr, mkc });
                 const LEN: usize = offset_of!(UmrHeader, mkc.len) / size_of::<u32>();
-                (2..LEN).chain(LEN + 2..32).for_each(|word| words[word] = values[word]);
+                for word in 2..32 {
+                    if word / 2 != LEN / 2 {
+                        words[word] = values[word];
+                    }
+                }
                 // The doorbell reads these 8 bytes back, which is slow unless one store made them.
                 header[0].0[..8].copy_from_slice(&ctrl.as_bytes()[..8]);
                 let header: &mut UmrHeader = transmute_mut!(header);

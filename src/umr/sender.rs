@@ -133,7 +133,7 @@ impl Sender {
     /// Takes back what was appended since the checkpoint and is not published.
     #[cold]
     fn roll_back(&mut self, Checkpoint(mark, undos): Checkpoint) {
-        let published_since = mark.head < self.encoder.ring.published();
+        let published_since = mark.head <= self.encoder.ring.published();
         self.undo.roll_back(if published_since { 0 } else { undos });
         self.encoder.rewind(mark);
         self.staging.rewind(self.encoder.ring.head());
