@@ -1,6 +1,6 @@
 //! The queue's memory of WQEs that did not end well.
 
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
 
 use super::{Error, Token};
 use crate::wire::{Completion, Key};
@@ -13,7 +13,8 @@ pub(super) type Verdict = Option<Completion>;
 
 #[derive(Debug, Default)]
 pub(super) struct Failures {
-    by_position: BTreeMap<u64, (Key, Verdict)>,
+    /// By position. All its memory is taken at the first failure, so that it never grows.
+    noted: VecDeque<(u64, Key, Verdict)>,
     /// Failures before this position are forgotten.
     horizon: u64,
     /// There is no failure from this position on.
@@ -21,11 +22,16 @@ pub(super) struct Failures {
 }
 
 impl Failures {
+    /// Notes a failure. A stand-in that fails in its turn leaves the first verdict as it is.
     pub fn note(&mut self, position: u64, key: Key, verdict: Verdict) {
-        self.by_position.entry(position).or_insert((key, verdict));
+        let Err(index) = self.noted.binary_search_by_key(&position, |noted| noted.0) else {
+            return;
+        };
+        self.noted.reserve_exact(REMEMBERED + 1 - self.noted.len());
+        self.noted.insert(index, (position, key, verdict));
         self.end = self.end.max(position + 1);
-        if self.by_position.len() > REMEMBERED {
-            self.horizon = self.by_position.pop_first().map_or(0, |(oldest, _)| oldest + 1);
+        if self.noted.len() > REMEMBERED {
+            self.horizon = self.noted.pop_front().map_or(0, |(oldest, ..)| oldest + 1);
         }
     }
 
@@ -37,7 +43,9 @@ impl Failures {
 
     #[cold]
     fn search(&self, token: Token) -> Result<(), Error> {
-        let mut failures = self.by_position.range(token.from..token.to).map(|(_, it)| *it);
+        let [first, end] =
+            [token.from, token.to].map(|at| self.noted.partition_point(|noted| noted.0 < at));
+        let mut failures = self.noted.range(first..end).map(|&(_, key, verdict)| (key, verdict));
         match failures.find(|(key, _)| token.key_index.is_none_or(|index| index == key.index())) {
             Some((key, Some(completion))) => Err(Error::Failed { key, completion }),
             None if token.from >= self.horizon => Ok(()),

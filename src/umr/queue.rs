@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::completions::spin;
 use super::failures::Failures;
 use super::qp::OwnQp;
+use super::recovery::Stall;
 use super::sender::{Post, Sender};
 use super::{Batch, Error, Nic, Token};
 use crate::wire::{
@@ -29,7 +30,8 @@ pub struct QueueConfig {
     /// The most table that one WQE carries, a multiple of 64. A device that takes no offsets
     /// gets every table in one WQE regardless.
     pub chunk_bytes: usize,
-    /// How long the dedicated queue waits for room, or for the QP to drain after an error.
+    /// How long the dedicated queue waits for room, or for the QP to drain after an error. It
+    /// also resets the QP if a full ring gives no CQE for this long after a wait has timed out.
     pub timeout: Duration,
 }
 
@@ -107,6 +109,7 @@ pub struct Queue {
     pub(super) qp: OwnQp,
     pub(super) sender: Sender,
     pub(super) failures: Failures,
+    pub(super) stall: Stall,
     pub(super) timeout: Duration,
     /// The position up to which a CQE is on its way.
     pub(super) signalled: u64,
@@ -124,8 +127,8 @@ impl Queue {
         sender.encoder.ring.set_reserve(RESERVE);
         // Far enough, and it keeps `Instant` from overflowing.
         let timeout = config.timeout.min(Duration::from_secs(u32::MAX.into()));
-        let (failures, stats) = Default::default();
-        Ok(Self { qp, sender, failures, timeout, signalled: 0, stats })
+        let (failures, stall, stats) = Default::default();
+        Ok(Self { qp, sender, failures, stall, timeout, signalled: 0, stats })
     }
 
     /// Opens a batch that never waits: a request that has no room gets [`Error::Full`].
@@ -258,10 +261,11 @@ impl Queue {
         if self.is_dead() || self.is_idle() {
             return;
         }
-        if position > self.signalled {
-            self.post_marker(RESERVE - 1);
-        }
+        let asked = position <= self.signalled || self.post_marker(RESERVE - 1);
         let mut next = self.qp.poll();
+        if !asked && next.is_none() {
+            return self.watch_full_ring();
+        }
         while let Some(completion) = next {
             if !self.accept(completion) {
                 return self.recover(completion);
@@ -277,14 +281,16 @@ impl Queue {
             && self.sender.encoder.complete(completion.wqe_counter)
     }
 
-    /// Posts a signalled NOP, if that leaves `reserve` blocks free.
+    /// Posts a signalled NOP if that leaves `reserve` blocks free, and says whether it did.
     #[cold]
-    pub(super) fn post_marker(&mut self, reserve: usize) {
+    pub(super) fn post_marker(&mut self, reserve: usize) -> bool {
         self.sender.encoder.ring.set_reserve(reserve);
-        if self.sender.encoder.push_nop().is_ok() {
+        let posted = self.sender.encoder.push_nop().is_ok();
+        if posted {
             self.ring(true);
         }
         self.sender.encoder.ring.set_reserve(RESERVE);
+        posted
     }
 
     #[inline(always)]

@@ -20,6 +20,19 @@ use crate::wire::{
     Syndrome, UmrFlags, UmrHeader,
 };
 
+/// After so many recoveries at one position, an invalidation that fails there is given up.
+const MAX_ATTEMPTS: u8 = 3;
+/// After so many, with nothing but NOPs left to fail, it is the device that is bad.
+const MAX_RECOVERIES_IN_PLACE: u8 = 8;
+
+/// What has happened since the ring's tail last moved.
+#[derive(Debug, Default)]
+pub(super) struct Stall {
+    tail: u64,
+    recoveries: u8,
+    full_since: Option<Instant>,
+}
+
 /// A WQE that had not completed.
 struct Outstanding {
     positions: Range<u64>,
@@ -31,6 +44,29 @@ impl Queue {
     #[cold]
     pub(super) fn recover(&mut self, completion: Completion) {
         let (suspects, verdict) = self.blame(completion);
+        self.restart(suspects, verdict);
+    }
+
+    /// Called when a CQE is overdue and the ring has no room to ask for another. If the last one
+    /// was lost, nothing but a reset can ever end the wait.
+    #[cold]
+    pub(super) fn watch_full_ring(&mut self) {
+        let now = Instant::now();
+        if now - *self.stall().full_since.get_or_insert(now) > self.timeout {
+            let ring = &self.sender.encoder.ring;
+            self.restart(ring.tail()..ring.head(), None);
+        }
+    }
+
+    fn stall(&mut self) -> &mut Stall {
+        let tail = self.sender.encoder.ring.tail();
+        if self.stall.tail != tail {
+            self.stall = Stall { tail, ..Stall::default() };
+        }
+        &mut self.stall
+    }
+
+    fn restart(&mut self, suspects: Range<u64>, verdict: Verdict) {
         let ring = &self.sender.encoder.ring;
         let mut scratch = [Block::ZERO; WQE_BLOCKS];
         let outstanding: Vec<_> = ring
@@ -40,11 +76,12 @@ impl Queue {
                 bytes: ring.wqe(at, &mut scratch).to_vec(),
             })
             .collect();
+        let stall = self.stall();
+        (stall.recoveries, stall.full_since) = (stall.recoveries + 1, None);
         let replay = self.judge(outstanding, suspects, verdict);
 
-        self.drain();
-        let reset = self.qp.reset(&mut self.sender.encoder).map_err(Error::from);
-        if reset.and_then(|()| self.replay(replay)).is_ok() {
+        if self.stall.recoveries <= MAX_RECOVERIES_IN_PLACE && self.reset_and_replay(replay).is_ok()
+        {
             self.stats.recoveries += 1;
         } else {
             // Whoever needs to know whether the QP is gone asks again.
@@ -77,6 +114,7 @@ impl Queue {
     ) -> Vec<(Replay, u64)> {
         let mut doomed = HashMap::new();
         let mut freed = HashSet::new();
+        let giving_up = verdict.is_some() && self.stall.recoveries >= MAX_ATTEMPTS;
         let judge = |Outstanding { positions, bytes }| {
             let is_umr = |(header, _): &(&UmrHeader, _)| header.ctrl.opcode() == Opcode::Umr;
             let Some((header, body)) = UmrHeader::ref_from_prefix(&bytes).ok().filter(is_umr)
@@ -95,8 +133,8 @@ impl Queue {
             doomed.insert(key.index(), verdict);
             self.failures.note(positions.start, key, verdict);
             // The key's contents are undefined now, so it must not stay live. But to repeat an
-            // invalidation that may be the very fault could go on for ever.
-            let hopeless = suspect && header.mkc.is_free();
+            // invalidation that is the very fault could go on for ever.
+            let hopeless = suspect && giving_up && header.mkc.is_free();
             let free_it = !hopeless && freed.insert(key.index());
             (if free_it { Replay::Invalidate(key) } else { Replay::Nothing }, positions.end)
         };
@@ -113,7 +151,9 @@ impl Queue {
         });
     }
 
-    fn replay(&mut self, wqes: Vec<(Replay, u64)>) -> Result<(), Error> {
+    fn reset_and_replay(&mut self, wqes: Vec<(Replay, u64)>) -> Result<(), Error> {
+        self.drain();
+        self.qp.reset(&mut self.sender.encoder)?;
         let encoder = &mut self.sender.encoder;
         encoder.ring.set_reserve(0);
         for (wqe, end) in wqes {
