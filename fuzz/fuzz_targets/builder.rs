@@ -1,0 +1,6 @@
+//! See `properties/builder.rs`.
+#![no_main]
+
+use mlx5_umr_fuzz::{Tally, builder};
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| builder::check(bytes, &mut Tally::default()));

@@ -1,0 +1,119 @@
+//! Two threads on one sick card, for a long time, in flat memory.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
+
+use arbitrary::{Arbitrary, Unstructured};
+use mlx5_umr::sim::{Fault, Sim};
+
+use crate::properties::Tally;
+use crate::properties::mapper::World;
+use crate::properties::mapper::script::{Op, Setup, Upset};
+
+/// Counts the heap of the threads that ask for it, so that other tests may run meanwhile.
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+thread_local! {
+    static HEAP: Cell<Option<&'static AtomicIsize>> = const { Cell::new(None) };
+}
+
+fn count(bytes: isize) {
+    HEAP.get().map(|heap| heap.fetch_add(bytes, Relaxed));
+}
+
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        count(layout.size() as isize);
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        count(-(layout.size() as isize));
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+/// Every fault that leaks nothing and leaves the queue alive, so that two mappers last the soak.
+const RATES: [(Fault, f64); 8] = [
+    (Fault::WqeError, 0.02),
+    (Fault::LateCompletion, 0.02),
+    (Fault::LostCompletion, 0.01),
+    (Fault::NonsenseCqe, 0.005),
+    (Fault::LateFlushes, 0.5),
+    (Fault::Pin, 0.005),
+    (Fault::Allocation, 0.005),
+    (Fault::CreateKey, 0.01),
+];
+const ROUNDS: u64 = 10;
+/// The pools, and the model's tables in their keys, vary by less than this.
+const SLACK_BYTES: isize = 512 << 10;
+
+fn play(world: &mut World, seed: u64, operations: u64) {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let any = std::iter::repeat_with(|| {
+        Op::arbitrary(&mut Unstructured::new(&random.u128(..).to_le_bytes().repeat(2))).unwrap()
+    });
+    let lasting = |op: &Op| {
+        !matches!(
+            op,
+            Op::Inject(..) | Op::Pace(_) | Op::Upset(Upset::Hold | Upset::DropMapper { .. })
+        )
+    };
+    any.filter(lasting).take(operations as usize).for_each(|op| world.apply(op));
+}
+
+fn soak(operations: u64) {
+    let heap = &*Box::leak(Box::default());
+    HEAP.set(Some(heap));
+    let strict = Setup { privileged: true, ..Setup::default() };
+    let lazy = Setup { lazy: true, ring: 1, staging: 1, ..strict };
+    let (sim, [mut first, mut second]) = (Sim::new(strict.card()), <[Tally; 2]>::default());
+    let mut worlds =
+        [World::new(sim.new_pd(), strict, &mut first), World::new(sim.new_pd(), lazy, &mut second)];
+    sim.set_fault_rates(1, &RATES);
+
+    let mut sizes = Vec::with_capacity(ROUNDS as usize);
+    for round in 0..ROUNDS {
+        std::thread::scope(|scope| {
+            for (world, seed) in worlds.iter_mut().zip(2 * round..) {
+                scope.spawn(move || {
+                    HEAP.set(Some(heap));
+                    play(world, seed, operations / ROUNDS / 2);
+                });
+            }
+        });
+        worlds.iter_mut().for_each(World::settle);
+        sizes.push(heap.load(Relaxed));
+        let stats = sim.stats();
+        println!(
+            "round {round}: heap {} bytes, {} keys, {} bytes pinned, {} WQEs, {} faults, {} resets",
+            sizes[round as usize],
+            stats.keys,
+            stats.pinned_bytes,
+            stats.wqes,
+            stats.faults,
+            stats.resets,
+        );
+    }
+    worlds.into_iter().for_each(World::finish);
+    assert!(sizes.iter().all(|size| size - sizes[0] < SLACK_BYTES), "the heap grows: {sizes:?}");
+    for tally in [first, second] {
+        assert!(!tally.0.contains_key("dead mapper"));
+        tally.assert_has("recovery; failed; unknown; list back; run without a leak");
+    }
+}
+
+#[test]
+fn a_short_soak() {
+    soak(30_000);
+}
+
+#[test]
+#[ignore = "takes a minute or more"]
+fn a_million_operations() {
+    soak(1_000_000);
+}
