@@ -66,7 +66,8 @@ fn key_of_keys(nic: &Nic) -> Result<()> {
     let mapping = mapper.map(list, Direction::PeerReads)?;
     let window = mapper.wait(&mapping, deadline())?;
     peer.reads(window, 0, &data::pattern(0, &pieces))?;
-    data::unmap(&mut mapper, mapping)?;
+    // Were the region gone, the read would fail whatever became of the key.
+    let _list = data::unmap(&mut mapper, mapping)?;
     peer.cannot_read(window, 0, "what is unmapped")
 }
 
@@ -103,7 +104,7 @@ fn lazy(nic: &Nic) -> Result<()> {
     ensure!(mapper.counters().dirty_bytes == 3 * 999);
     mapper.flush();
     unmapped.into_iter().try_for_each(|(window, unmapping)| {
-        mapper.reclaim_wait(unmapping, deadline())?;
+        let _list = mapper.reclaim_wait(unmapping, deadline())?;
         peer.cannot_read(window, 0, "what is flushed")
     })
 }
