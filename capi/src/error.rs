@@ -78,8 +78,10 @@ impl From<map::Error> for Errno {
             Pending => return Self::PENDING,
             Exhausted { mode, entries } => {
                 let advice = "reclaim a mapping, or call mlx5_umr_mapper_prepare";
-                let why = format_args!("no free {mode} key holds {entries} entries: {advice}");
-                return Self::new(libc::ENOBUFS, why);
+                return Self::new(
+                    libc::ENOBUFS,
+                    format_args!("no free {mode} key holds {entries} entries: {advice}"),
+                );
             }
             TooMany { .. } => libc::E2BIG,
             NeedsBounce => libc::EOPNOTSUPP,
@@ -98,7 +100,7 @@ impl From<umr::Error> for Errno {
         let errno = match error {
             Device(error) => return error.into(),
             Full { .. } => libc::EAGAIN,
-            Limit { .. } => libc::E2BIG,
+            Limit { .. } | TooLarge(_) => libc::E2BIG,
             NotPrivileged => libc::EPERM,
             Unchangeable(_) | Unsupported(_) => libc::EOPNOTSUPP,
             KeyLive(_) => libc::EBUSY,

@@ -14,7 +14,7 @@ use crate::{Config, Nic, Request, Token};
 /// An RC QP of yours, in the device's PD.
 ///
 /// Create it by `mlx5dv_create_qp`, with `MLX5DV_QP_EX_WITH_RAW_WQE`,
-/// `MLX5DV_QP_EX_WITH_MKEY_CONFIGURE` and `MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE`. Its CQ stays
+/// `MLX5DV_QP_EX_WITH_MR_LIST` and `MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE`. Its CQ stays
 /// yours: we never poll it.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
