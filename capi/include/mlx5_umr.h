@@ -273,9 +273,6 @@ int mlx5_umr_mapper_attach(struct mlx5_umr_mapper *mapper,
 
 // Posts a batch on an attached QP. It never waits.
 //
-// One fragment with no remote right needs no UMR. A batch of only those, and no sends, posts
-// nothing and has no completion; `mlx5_umr_wait` finds its mappings ready.
-//
 // If it fails, no list is mapped and nothing is sent, but some of `unmaps` may have been unmapped
 // as by `mlx5_umr_unmap`; the same batch can be posted again. `EINPROGRESS` means that one of
 // `unmaps` has a request on another queue that has not ended.
@@ -335,7 +332,7 @@ int mlx5_umr_qp_attach(const struct mlx5_umr_nic *nic,
 // Posts all the requests and your `sends` behind them under one doorbell, or nothing. It never
 // waits: after `EAGAIN`, report a completion and post again.
 //
-// With null `sends` the last request is signalled. Completions of ours carry `wr_id`, and have the
+// With null `sends` the post ends in a completion. Completions of ours carry `wr_id`, and have the
 // opcode `IBV_WC_DRIVER2`. With `sends` only a failed one of ours has a completion.
 int mlx5_umr_qp_post(struct mlx5_umr_qp *qp,
                      struct mlx5_umr_request *requests,

@@ -92,13 +92,11 @@ pub(crate) fn access(given: c_uint) -> Result<Access> {
 #[inline(always)]
 pub(crate) fn direction(given: c_uint) -> Result<Direction> {
     use Direction::*;
-    const DIRECTIONS: [Option<Direction>; 8] = {
-        let (writes, both) = (Some(PeerWrites), Some(PeerReadsAndWrites));
-        [Some(Source), Some(Sink), writes, writes, Some(PeerReads), None, both, both]
+    const DIRECTIONS: [Direction; 8] = {
+        let both = PeerReadsAndWrites;
+        [Source, Sink, PeerWrites, PeerWrites, PeerReads, SinkAndPeerReads, both, both]
     };
-    DIRECTIONS[flags("access", given, OPTIONAL | 0x7)? as usize % DIRECTIONS.len()].ok_or_else(
-        || Errno::invalid("a mapping that a peer only reads takes no IBV_ACCESS_LOCAL_WRITE"),
-    )
+    Ok(DIRECTIONS[flags("access", given, OPTIONAL | 0x7)? as usize % DIRECTIONS.len()])
 }
 
 pub(crate) fn deadline(timeout_ms: u32) -> Instant {

@@ -5,11 +5,13 @@ use std::ptr;
 
 use mlx5_umr::device::sys::{ibv_sge, mlx5dv_mr_interleaved};
 use mlx5_umr::mkey::Mkey;
-use mlx5_umr::wire::KeySpec;
+use mlx5_umr::mtt::{Klms, Ksms, Repeat};
+use mlx5_umr::umr;
+use mlx5_umr::wire::{KeySpec, Mode};
 
 use crate::Nic;
-use crate::argument;
-use crate::error::call;
+use crate::argument::{self, access, array, sges};
+use crate::error::{Errno, Result, call};
 use crate::handle::{self, Kind};
 
 /// A memory key that requests point at one list after another.
@@ -107,47 +109,52 @@ impl Default for Request {
     }
 }
 
-/// Adds an array of requests to a batch of either kind, whose common trait is sealed. The caller
-/// vouches for the requests.
-macro_rules! add_requests {
-    ($batch:ident, $requests:expr, $count:expr) => {{
-        use mlx5_umr::mtt::{Klms, Ksms, Repeat};
-        use mlx5_umr::wire::Mode;
-        use $crate::argument::{access, array, sges};
-
-        // C need not initialise the fields that a request does not use, so no reference is made.
-        let first = array("requests", $requests, $count)?.cast::<$crate::Request>().as_ptr();
-        for index in 0..$count {
+/// Adds an array of requests to a batch.
+///
+/// # Safety
+///
+/// `requests` is null, or has `count` items that are as their description says.
+#[inline(always)]
+pub(crate) unsafe fn add_requests<Q: umr::Sends>(
+    batch: &mut umr::Batch<'_, Q>,
+    requests: *mut Request,
+    count: usize,
+) -> Result {
+    let first = array("requests", requests, count)?.cast::<Request>().as_ptr();
+    for index in 0..count {
+        // SAFETY: the caller's promise. C need not initialise the fields that a request does not
+        // use, so no reference to it is made.
+        unsafe {
             let it = first.add(index);
-            let key = &mut $crate::handle::peek((*it).key)?.as_mut().0;
+            let key = &mut handle::peek((*it).key)?.as_mut().0;
             let rkey = match (*it).op {
-                $crate::MLX5_UMR_OP_LIST => {
+                MLX5_UMR_OP_LIST => {
                     let (list, access) = (sges((*it).list, (*it).count)?, access((*it).access)?);
                     if key.spec().mode == Mode::Klm {
-                        $batch.register(key, Klms::new(list).at((*it).start), access)?
+                        batch.register(key, Klms::new(list).at((*it).start), access)?
                     } else {
                         let slots = Ksms::new(list, key.spec().page_shift)?.at((*it).start)?;
-                        $batch.register(key, slots, access)?
+                        batch.register(key, slots, access)?
                     }
                 }
-                $crate::MLX5_UMR_OP_INTERLEAVED => {
+                MLX5_UMR_OP_INTERLEAVED => {
                     let strands = array("strands", (*it).strands.cast(), (*it).count)?.as_ref();
                     let pattern = Repeat::new(strands, (*it).repeat).at((*it).start);
-                    $batch.register(key, pattern, access((*it).access)?)?
+                    batch.register(key, pattern, access((*it).access)?)?
                 }
-                $crate::MLX5_UMR_OP_INVALIDATE => {
-                    $batch.invalidate(key)?;
+                MLX5_UMR_OP_INVALIDATE => {
+                    batch.invalidate(key)?;
                     continue;
                 }
-                op => return Err($crate::key::unknown_op(index, op)),
+                op => return Err(unknown_op(index, op)),
             };
             (*it).rkey = rkey.0;
         }
-    }};
+    }
+    Ok(())
 }
-pub(crate) use add_requests;
 
 #[cold]
-pub(crate) fn unknown_op(index: usize, op: u32) -> crate::error::Errno {
-    crate::error::Errno::invalid(format_args!("request {index} has op {op}, not an MLX5_UMR_OP_*"))
+fn unknown_op(index: usize, op: u32) -> Errno {
+    Errno::invalid(format_args!("request {index} has op {op}, not an MLX5_UMR_OP_*"))
 }

@@ -5,7 +5,7 @@ use std::task::Poll;
 
 use mlx5_umr::device::sys::ibv_sge;
 use mlx5_umr::map::{self, Mapping, QpId, Refused, Unmapping};
-use mlx5_umr::umr::{self, QueueConfig, VerbsRequest};
+use mlx5_umr::umr::{self, QueueConfig};
 use mlx5_umr::wire;
 
 use crate::argument::{deadline, direction, output, sges};
@@ -23,7 +23,6 @@ pub struct Mapper {
     pub(crate) qps: Ids<QpId>,
     pub(crate) nic: umr::Nic,
     pub(crate) config: QueueConfig,
-    pub(crate) scratch: Vec<VerbsRequest>,
 }
 
 impl Kind for Mapper {
@@ -92,7 +91,6 @@ pub unsafe extern "C" fn mlx5_umr_mapper_create(
                 qps: Ids::new("QP"),
                 nic: nic.clone(),
                 config: config.queue,
-                scratch: Vec::new(),
             })
         })
     })

@@ -22,7 +22,7 @@ pub unsafe extern "C" fn mlx5_umr_mapper_attach(
     call(|| unsafe {
         handle::with(mapper, |it| {
             let id = output("qp", qp)?;
-            let queue = QpAttr::borrow(attr, &it.nic, &it.config, &mut it.scratch)?;
+            let queue = QpAttr::borrow(attr, &it.nic, &it.config)?;
             id.write(it.qps.insert(it.mapper.attach(queue).map_err(|refused| refused.error)?)?);
             Ok(())
         })
@@ -66,9 +66,6 @@ pub struct Batch {
 
 /// Posts a batch on an attached QP. It never waits.
 ///
-/// One fragment with no remote right needs no UMR. A batch of only those, and no sends, posts
-/// nothing and has no completion; `mlx5_umr_wait` finds its mappings ready.
-///
 /// If it fails, no list is mapped and nothing is sent, but some of `unmaps` may have been unmapped
 /// as by `mlx5_umr_unmap`; the same batch can be posted again. `EINPROGRESS` means that one of
 /// `unmaps` has a request on another queue that has not ended.
@@ -81,11 +78,11 @@ pub unsafe extern "C" fn mlx5_umr_mapper_post(
 ) -> c_int {
     // SAFETY: the caller's promise.
     call(|| unsafe {
-        handle::with(mapper, |Mapper { mapper, mappings, qps, scratch, .. }| {
+        handle::with(mapper, |Mapper { mapper, mappings, qps, .. }| {
             let (token, work) = (output("token", token)?, pointer("batch", batch)?.read());
             let maps = array("batch->maps", work.maps, work.map_count)?.cast::<MapRequest>();
             let unmaps = array("batch->unmaps", work.unmaps, work.unmap_count)?.as_ref();
-            let sends = Sends::read(work.sends, scratch)?;
+            let sends = Sends::read(work.sends)?;
             unmaps.iter().try_for_each(|&id| mappings.get(id).map(drop))?;
 
             let (mut batch, mut mapped) = (mapper.batch(*qps.get(qp)?)?, 0);
@@ -107,7 +104,7 @@ pub unsafe extern "C" fn mlx5_umr_mapper_post(
                     let id = (&raw mut (*maps.add(index).as_ptr()).mapping).replace(0);
                     let _ours = mappings.update(id, |_dropped| (None, Ok(())));
                 }
-                // This gives their keys back to the pool.
+                // This frees the slots of the dropped mappings.
                 mapper.reap();
             })
         })

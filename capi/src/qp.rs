@@ -1,6 +1,7 @@
 //! UMRs on the caller's QP, ahead of the sends that use them.
 
 use std::ffi::{c_int, c_uint, c_void};
+use std::mem::offset_of;
 
 use mlx5_umr::device::sys::{ibv_qp, ibv_qp_ex};
 use mlx5_umr::umr::{self, DataQueue, QueueConfig, VerbsRequest};
@@ -36,7 +37,6 @@ impl QpAttr {
         attr: *const Self,
         nic: &umr::Nic,
         config: &QueueConfig,
-        scratch: &mut Vec<VerbsRequest>,
     ) -> Result<DataQueue> {
         // SAFETY: the caller's promise.
         let Self { qp, max_send_wr, credits } = unsafe { pointer("attr", attr)?.read() };
@@ -45,10 +45,7 @@ impl QpAttr {
             return Err(Errno::invalid("`attr->credits` is 0, so nothing could be posted"));
         }
         // SAFETY: the caller's promise.
-        let queue = unsafe { DataQueue::from_verbs(nic, qp, max_send_wr, credits, config) }?;
-        scratch.clear();
-        scratch.reserve(credits as usize);
-        Ok(queue)
+        Ok(unsafe { DataQueue::from_verbs(nic, qp, max_send_wr, credits, config) }?)
     }
 }
 
@@ -61,6 +58,9 @@ pub struct Wr {
     /// For `wr_flags`. We add the fence.
     pub wr_flags: c_uint,
 }
+
+const _: () = assert!(size_of::<Wr>() == size_of::<VerbsRequest>());
+const _: () = assert!(offset_of!(Wr, wr_flags) == offset_of!(VerbsRequest, wr_flags));
 
 /// Your own work requests, which follow the UMRs under the same doorbell.
 #[derive(Clone, Copy, Debug)]
@@ -88,34 +88,28 @@ impl Sends {
     ///
     /// `sends` is null or is as its description says.
     #[inline(always)]
-    pub(crate) unsafe fn read(
+    pub(crate) unsafe fn read<'a>(
         sends: *const Self,
-        scratch: &mut Vec<VerbsRequest>,
-    ) -> Result<Option<Tail<'_, impl FnMut(usize, *mut ibv_qp_ex)>>> {
+    ) -> Result<Option<Tail<'a, impl FnMut(usize, *mut ibv_qp_ex)>>> {
         if sends.is_null() {
             return Ok(None);
         }
         // SAFETY: the caller's promise.
         let Self { wrs, count, build, arg } = unsafe { pointer("sends", sends)?.read() };
-        // SAFETY: the caller's promise.
-        let wrs = unsafe { array("sends->wrs", wrs, count)?.as_ref() };
+        // SAFETY: the caller's promise, and the two types have one layout.
+        let wrs = unsafe { array("sends->wrs", wrs.cast(), count)?.as_ref() };
         if build.is_none() && count > 0 {
             return Err(Errno::invalid("`sends->build` is null"));
         }
-        scratch.clear();
-        scratch.extend(wrs.iter().map(|&Wr { wr_id, wr_flags }| VerbsRequest { wr_id, wr_flags }));
         // SAFETY: the caller's promise.
         let build = move |index, qp| build.map_or((), |build| unsafe { build(arg, index, qp) });
-        Ok(Some((scratch.as_slice(), build)))
+        Ok(Some((wrs, build)))
     }
 }
 
 /// The send side of a QP of yours, for requests on keys.
 #[derive(Debug)]
-pub struct Qp {
-    queue: DataQueue,
-    scratch: Vec<VerbsRequest>,
-}
+pub struct Qp(DataQueue);
 
 impl Kind for Qp {
     const NAME: &str = "qp";
@@ -133,8 +127,7 @@ pub unsafe extern "C" fn mlx5_umr_qp_attach(
     // SAFETY: the caller's promise.
     call(|| unsafe {
         handle::create(qp, || {
-            let (config, mut scratch) = (Config::read(config)?.queue, Vec::new());
-            Ok(Qp { queue: QpAttr::borrow(attr, Nic::get(nic)?, &config, &mut scratch)?, scratch })
+            QpAttr::borrow(attr, Nic::get(nic)?, &Config::read(config)?.queue).map(Qp)
         })
     })
 }
@@ -142,7 +135,7 @@ pub unsafe extern "C" fn mlx5_umr_qp_attach(
 /// Posts all the requests and your `sends` behind them under one doorbell, or nothing. It never
 /// waits: after `EAGAIN`, report a completion and post again.
 ///
-/// With null `sends` the last request is signalled. Completions of ours carry `wr_id`, and have the
+/// With null `sends` the post ends in a completion. Completions of ours carry `wr_id`, and have the
 /// opcode `IBV_WC_DRIVER2`. With `sends` only a failed one of ours has a completion.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5_umr_qp_post(
@@ -155,11 +148,11 @@ pub unsafe extern "C" fn mlx5_umr_qp_post(
 ) -> c_int {
     // SAFETY: the caller's promise.
     call(|| unsafe {
-        handle::with(qp, |Qp { queue, scratch }| {
-            let (token, sends) = (output("token", token)?, Sends::read(sends, scratch)?);
+        handle::with(qp, |Qp(queue)| {
+            let (token, sends) = (output("token", token)?, Sends::read(sends)?);
             let mut batch = queue.batch();
             batch.set_wr_id(wr_id);
-            add_requests!(batch, requests, count);
+            add_requests(&mut batch, requests, count)?;
             token.write(Token::new(match sends {
                 None => batch.ring(),
                 Some((wrs, build)) => batch.ring_with(wrs, build),
@@ -174,7 +167,7 @@ pub unsafe extern "C" fn mlx5_umr_qp_post(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5_umr_qp_completed(qp: *mut Qp, token: *const Token) -> c_int {
     // SAFETY: the caller's promise.
-    call(|| unsafe { handle::with(qp, |qp| Ok(qp.queue.completed(Token::read(token)?)?)) })
+    call(|| unsafe { handle::with(qp, |qp| Ok(qp.0.completed(Token::read(token)?)?)) })
 }
 
 /// Gives up the handle, once nothing posted through it can still run: all has completed, or the QP
@@ -182,5 +175,5 @@ pub unsafe extern "C" fn mlx5_umr_qp_completed(qp: *mut Qp, token: *const Token)
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5_umr_qp_detach(qp: *mut Qp) -> c_int {
     // SAFETY: the caller's promise.
-    call(|| unsafe { handle::destroy(qp, |_| Ok(())).map(|mut qp| qp.queue.died()) })
+    call(|| unsafe { handle::destroy(qp, |_| Ok(())).map(|mut qp| qp.0.died()) })
 }

@@ -53,7 +53,7 @@ pub unsafe extern "C" fn mlx5_umr_queue_post(
         handle::with(queue, |Queue(queue)| {
             let flags = argument::flags("flags", flags, MLX5_UMR_POST_UNSIGNALLED)?;
             let (token, mut batch) = (output("token", token)?, queue.batch());
-            add_requests!(batch, requests, count);
+            add_requests(&mut batch, requests, count)?;
             token.write(Token::new(match flags {
                 0 => batch.ring(),
                 _ => batch.ring_unsignalled(),

@@ -30,11 +30,10 @@ static void expect(int code, int expected, const char *words, int line) {
     }
 }
 
-// Calls one of the preload library's controls.
-static uint64_t card(const char *name) {
-    uint64_t (*control)(void);
-    REQUIRE(*(void **)&control = dlsym(RTLD_DEFAULT, name));
-    return control();
+static uint64_t violations(void) {
+    uint64_t (*count)(void);
+    REQUIRE(*(void **)&count = dlsym(RTLD_DEFAULT, "mlx5_umr_sim_violations"));
+    return count();
 }
 
 static void succeeds(uint64_t wr_id) {
@@ -112,10 +111,8 @@ static void a_refused_batch_keeps_no_mapping_and_no_key(uint64_t qp) {
         maps[i] = map_request(IBV_ACCESS_REMOTE_READ);
     struct mlx5_umr_batch batch = {.maps = maps, .map_count = CREDITS + 1, .wr_id = UMR_ID};
     // More rounds than the pool has keys.
-    for (int round = 0; round < 100; round++) {
+    for (int round = 0; round < 100; round++)
         EXPECT(mlx5_umr_mapper_post(mapper, qp, &batch, &token), E2BIG, "is 9, and the limit is 8");
-        card("mlx5_umr_sim_run");
-    }
     REQUIRE(maps[0].mapping == 0);
 
     uint64_t stale = 0;
@@ -137,6 +134,17 @@ static void a_refused_batch_keeps_no_mapping_and_no_key(uint64_t qp) {
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++)
         EXPECT(mlx5_umr_mapper_post(mapper, qp, &cases[i].batch, &token), cases[i].code,
                cases[i].words);
+}
+
+static void a_list_that_needs_no_umr_has_its_completion(uint64_t qp) {
+    struct mlx5_umr_map_request map = {.list = list, .count = 1};
+    struct mlx5_umr_batch batch = {.maps = &map, .map_count = 1, .wr_id = UMR_ID};
+    OK(mlx5_umr_mapper_post(mapper, qp, &batch, &token));
+    REQUIRE(map.window.key == mr->lkey && map.window.addr == list[0].addr);
+    succeeds(UMR_ID);
+    OK(mlx5_umr_mapper_completed(mapper, qp, &token));
+    OK(mlx5_umr_unmap(mapper, map.mapping));
+    OK(mlx5_umr_reclaim(mapper, map.mapping, 0));
 }
 
 static void a_peer_ends_a_mapping(uint64_t qp) {
@@ -226,13 +234,14 @@ int main(void) {
     config.remote_invalidation = 1;
     OK(mlx5_umr_nic_borrow(verbs.context, verbs.pd, &nic));
     // The probes read through dead keys on purpose.
-    uint64_t violations = card("mlx5_umr_sim_violations");
+    uint64_t by_probes = violations();
     OK(mlx5_umr_mapper_create(nic, &config, &mapper));
     OK(mlx5_umr_mapper_attach(mapper, &attr, &qp));
     a_refused_batch_keeps_no_mapping_and_no_key(qp);
     each_doorbell_maps_unmaps_and_writes(qp);
+    a_list_that_needs_no_umr_has_its_completion(qp);
     a_peer_ends_a_mapping(qp);
-    REQUIRE(card("mlx5_umr_sim_violations") == violations);
+    REQUIRE(violations() == by_probes);
     detaching_revokes(qp);
     OK(mlx5_umr_mapper_destroy(mapper));
     a_qp_counts_credits_and_knows_its_tokens();

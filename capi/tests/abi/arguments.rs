@@ -174,19 +174,11 @@ fn calls_out_of_order_change_nothing() {
 }
 
 #[test]
-fn the_mapper_refuses_rights_that_it_cannot_give_exactly() {
+fn the_mapper_refuses_atomics() {
     let rig = Rig::new();
-    let list = rig.list(3);
-    for (access, words) in [
-        (IBV_ACCESS_REMOTE_ATOMIC, "`access` is 0x8"),
-        (READ | IBV_ACCESS_LOCAL_WRITE, "only reads"),
-    ] {
-        refused(
-            unsafe { mlx5_umr_map(rig.mapper, list.as_ptr(), 3, access, &mut 0) },
-            EINVAL,
-            words,
-        );
-    }
+    let (list, access) = (rig.list(3), IBV_ACCESS_REMOTE_ATOMIC);
+    let code = unsafe { mlx5_umr_map(rig.mapper, list.as_ptr(), list.len(), access, &mut 0) };
+    refused(code, EINVAL, "`access` is 0x8");
 }
 
 #[test]

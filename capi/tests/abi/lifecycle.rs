@@ -79,11 +79,9 @@ fn only_the_flag_for_it_lets_a_peer_read() {
         let mut requests = [invalidate(rig.key), Request { access, ..register(rig.key, &list) }];
         ok(rig.post(&mut requests));
         assert_eq!(rig.reaches(requests[1].rkey, 0, &list), access & READ != 0);
-        if access & 7 != READ | IBV_ACCESS_LOCAL_WRITE {
-            let (id, window) = rig.map(&list, access);
-            assert_eq!(rig.reaches(window.key, window.addr, &list), access & READ != 0);
-            rig.unmap(id);
-        }
+        let (id, window) = rig.map(&list, access);
+        assert_eq!(rig.reaches(window.key, window.addr, &list), access & READ != 0);
+        rig.unmap(id);
     }
 }
 
