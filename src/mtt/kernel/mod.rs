@@ -5,6 +5,8 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(all(target_arch = "aarch64", target_feature = "neon", target_endian = "little"))]
+mod neon;
 
 use super::{Sge, entries_of};
 use crate::wire::{Block, Klm, Mtt};
@@ -38,6 +40,10 @@ pub(super) fn klms(list: &[Sge], lengths: Lengths, out: &mut [Block]) -> u64 {
     #[cfg(target_arch = "x86_64")]
     if let Some(cpu) = avx2::Avx2::detect() {
         return cpu.klms(list, lengths, out);
+    }
+    #[cfg(all(target_arch = "aarch64", target_feature = "neon", target_endian = "little"))]
+    if list.len() >= 4 {
+        return neon::klms(list, lengths, out);
     }
     outlined_klms(list, lengths, out)
 }
