@@ -4,4 +4,4 @@
 #[path = "../properties/decoders.rs"]
 mod decoders;
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = decoders::check(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| drop(decoders::check(bytes)));
