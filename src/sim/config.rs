@@ -2,8 +2,8 @@
 
 use crate::wire::Capabilities;
 
-/// The model's settings. The default is a real card as an ordinary process sees it, on which
-/// every unproven feature works.
+/// The model's settings. The default has the default [`Capabilities`], and every unproven
+/// feature works on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Config {
     /// What the card says it can do. The model refuses what these rule out.

@@ -34,6 +34,9 @@ impl Mkey {
         if mode == Mode::Ksm && start % (1 << shift) != 0 {
             return refuse(format!("a KSM key with slots of 2^{shift} starts at {start:#x}"));
         }
+        if self.table.repeat_header().is_some() && !config.capabilities.repeat_blocks {
+            return Err(Violation::bind(8, "on this card a key cannot hold a repeat block"));
+        }
         if self.is_endless() {
             return Ok(());
         }

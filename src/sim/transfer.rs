@@ -15,8 +15,10 @@ use crate::wire::{
 
 /// In a data segment's byte count: the data follows in the WQE.
 const INLINE: u32 = 1 << 31;
-/// The longest message, and what a data segment means by a byte count of 0.
-const MAX_MESSAGE_BYTES: u64 = 1 << 31;
+/// What a data segment means by a byte count of 0.
+const UNCOUNTED_BYTES: u64 = 1 << 31;
+/// The longest message: real cards have a `log_max_msg` of 30.
+const MAX_MESSAGE_BYTES: u64 = 1 << 30;
 /// The lkey that ends a receive's scatter list.
 const END_OF_LIST: u32 = 0x100;
 const COPY_BYTES: u64 = 64 << 10;
@@ -45,7 +47,7 @@ struct Buffer<'a> {
 impl Part<'_> {
     fn from_segment(segment: &DataSegment) -> Self {
         let len = match segment.byte_count.get() {
-            0 => MAX_MESSAGE_BYTES,
+            0 => UNCOUNTED_BYTES,
             len => len.into(),
         };
         Self::Memory { key: Key(segment.lkey.get()), addr: segment.addr.get(), len }

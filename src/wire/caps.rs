@@ -4,8 +4,10 @@ use super::{Access, BLOCK_BYTES, Fence, MAX_WQE_BLOCKS};
 
 /// What a device says it can do, and whether we own its function.
 ///
-/// Each field names its source in `QUERY_HCA_CAP`. The default is what public `ibv_devinfo`
-/// listings show of real cards, as an ordinary process sees them.
+/// Each field names its source in `QUERY_HCA_CAP`. The default is a card with the limits that
+/// public `ibv_devinfo` listings show, as an ordinary process sees it. Its 512-byte WQEs are the
+/// cautious choice: Linux clamps the size to that only for such listings, and real firmware says
+/// 1,024. Read a real card's capabilities from its device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Capabilities {
     /// Our QPs have fast registration enabled (`fre`), so their UMRs may write MTTs and change
@@ -19,6 +21,8 @@ pub struct Capabilities {
     pub max_indirection: u8,
     /// A UMR may write KLM and KSM tables (not `umr_indirect_mkey_disabled`).
     pub indirect: bool,
+    /// A KLM key may hold a repeat block (not `repeated_block_disabled`).
+    pub repeat_blocks: bool,
     /// KSM keys exist (`fixed_buffer_size`).
     pub ksm: bool,
     /// Table offsets have 48 bits, not 16 (`umr_extended_translation_offset`).
@@ -31,7 +35,8 @@ pub struct Capabilities {
     pub modify_page_size: bool,
     /// A UMR may change relaxed ordering of writes (`relaxed_ordering_write_umr`).
     pub modify_relaxed_write: bool,
-    /// A UMR may change relaxed ordering of reads (`relaxed_ordering_read_umr`).
+    /// A UMR may change relaxed ordering of reads (`relaxed_ordering_read_umr`), and may turn it
+    /// on (`relaxed_ordering_read` or `relaxed_ordering_read_pci_enabled`).
     pub modify_relaxed_read: bool,
     /// A UMR can set page shifts of 32 and up (`umr_log_entity_size_5`).
     pub wide_page_shift: bool,
@@ -49,6 +54,7 @@ impl Default for Capabilities {
             max_klm_entries: 1 << 16,
             max_indirection: 4,
             indirect: true,
+            repeat_blocks: true,
             ksm: true,
             extended_offset: true,
             atomic: true,

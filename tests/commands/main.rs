@@ -186,6 +186,7 @@ fn capabilities_survive_the_wire() {
         max_klm_entries: 1 << 20,
         max_indirection: 2,
         indirect: false,
+        repeat_blocks: false,
         ksm: false,
         extended_offset: false,
         atomic: false,
@@ -225,8 +226,26 @@ fn a_page_of_zeros_forbids_nothing_and_means_4_kib_pages() {
     caps.parse(CapabilityPage::General, &[0; MAX_OUTPUT_BYTES]);
     caps.parse(CapabilityPage::General2, &[0; MAX_OUTPUT_BYTES]);
     let umr = caps.umr;
-    assert!(umr.indirect && umr.modify_atomic && umr.modify_page_size && !umr.ksm);
+    assert!(umr.indirect && umr.repeat_blocks && umr.modify_atomic && umr.modify_page_size && !umr.ksm);
     assert_eq!((umr.umr_fence, umr.min_page_shift), (Fence::Strong, 12));
+}
+
+#[test]
+fn relaxed_reads_need_the_device_or_the_bus_to_allow_them() {
+    let allowed = |bits: &[Field]| {
+        let (mut caps, mut output) = (HcaCapabilities::default(), [0; MAX_OUTPUT_BYTES]);
+        bits.iter().for_each(|bit| bit.set(&mut output, true));
+        caps.parse(CapabilityPage::General, &output);
+        caps.umr.modify_relaxed_read
+    };
+    let [by_umr, device, bus] = [
+        "query_hca_cap_out.capability.cmd_hca_cap.relaxed_ordering_read_umr",
+        "query_hca_cap_out.capability.cmd_hca_cap.relaxed_ordering_read",
+        "query_hca_cap_out.capability.cmd_hca_cap.relaxed_ordering_read_pci_enabled",
+    ]
+    .map(vendor_field);
+    assert!(allowed(&[by_umr, device]) && allowed(&[by_umr, bus]));
+    assert!(!allowed(&[by_umr]) && !allowed(&[device, bus]));
 }
 
 #[test]

@@ -178,6 +178,14 @@ fn rule_08_what_a_capability_rules_out() {
 }
 
 #[test]
+fn rule_08_repeat_blocks_that_the_firmware_has_disabled() {
+    let mut rig = Rig::with(Config::default(), |config| config.capabilities.repeat_blocks = false);
+    let (key, block) = (rig.key(KeySpec::klm(4)), repeat_block(&rig, 16, 3, 2));
+    rig.refuses(8, Wqe::umr(key).table(&block[..]).enable(48));
+    rig.accepts(rig.register(key));
+}
+
+#[test]
 fn rule_08_unproven_features_that_are_switched_off() {
     let mut rig = Rig::with(Config::default(), |c| (c.offsets, c.ksm_updates) = (false, false));
     let (key, block) = (rig.key(KeySpec::klm(8)), [rig.klm(0, 1); 4]);

@@ -111,8 +111,6 @@ fn loopback_reads_writes_and_sends() {
     rig.accepts(Wqe::new(Opcode::SendImmediate, &[&inline, rig.segment(5, 2).as_bytes()]).imm(9));
     let messages = rig.sim.take_messages();
     assert_eq!((&messages[0].data[..], messages[0].imm), (&b"twelve bytes\x05\x06"[..], Some(9)));
-    // A byte count of zero means 2 GiB.
-    rig.refuses(14, Wqe::send(rig.segment(0, 0)));
 }
 
 #[test]
@@ -173,4 +171,18 @@ fn a_failed_send_is_reported_at_both_ends() {
     drop(b);
     a.queue.post([Wqe::send(rig.segment(0, 10))]);
     assert_eq!(a.syndromes(), [Some(TransportRetries)]);
+}
+
+#[test]
+fn a_message_has_at_most_1_gib() {
+    let mut rig = Rig::ordinary();
+    // A length that is allowed gets as far as the key. A byte count of 0 means 2 GiB.
+    for (bytes, syndrome) in [
+        (1 << 30, Syndrome::LocalProtection),
+        ((1 << 30) + 1, Syndrome::LocalLength),
+        (0, Syndrome::LocalLength),
+    ] {
+        assert_eq!(rig.run([Wqe::send(rig.segment(0, bytes))]), [Some(syndrome)]);
+        rig.reset();
+    }
 }

@@ -77,13 +77,15 @@ impl HcaCapabilities {
                 umr.max_klm_entries = 1 << LOG_MAX_KLM_ENTRIES.get(out).min(31);
                 umr.max_indirection = MAX_INDIRECTION.get(out) as u8;
                 umr.indirect = !NO_INDIRECT_UMR.is_set(out);
+                umr.repeat_blocks = !NO_REPEAT_BLOCKS.is_set(out);
                 umr.ksm = FIXED_BUFFER_SIZE.is_set(out);
                 umr.extended_offset = EXTENDED_OFFSET.is_set(out);
                 umr.atomic = ATOMIC.is_set(out);
                 umr.modify_atomic = !NO_ATOMIC_UMR.is_set(out);
                 umr.modify_page_size = !NO_PAGE_SIZE_UMR.is_set(out);
                 umr.modify_relaxed_write = RELAXED_WRITE_UMR.is_set(out);
-                umr.modify_relaxed_read = RELAXED_READ_UMR.is_set(out);
+                umr.modify_relaxed_read = RELAXED_READ_UMR.is_set(out)
+                    && (RELAXED_READ.is_set(out) || RELAXED_READ_ON_BUS.is_set(out));
                 umr.umr_fence = match UMR_FENCE.get(out) {
                     1 => Fence::Small,
                     2 => Fence::None,
@@ -120,6 +122,7 @@ impl HcaCapabilities {
                 LOG_MAX_KLM_ENTRIES.set(out, umr.max_klm_entries.max(1).ilog2());
                 MAX_INDIRECTION.set(out, umr.max_indirection);
                 NO_INDIRECT_UMR.set(out, !umr.indirect);
+                NO_REPEAT_BLOCKS.set(out, !umr.repeat_blocks);
                 FIXED_BUFFER_SIZE.set(out, umr.ksm);
                 EXTENDED_OFFSET.set(out, umr.extended_offset);
                 ATOMIC.set(out, umr.atomic);
@@ -127,6 +130,7 @@ impl HcaCapabilities {
                 NO_PAGE_SIZE_UMR.set(out, !umr.modify_page_size);
                 RELAXED_WRITE_UMR.set(out, umr.modify_relaxed_write);
                 RELAXED_READ_UMR.set(out, umr.modify_relaxed_read);
+                RELAXED_READ.set(out, umr.modify_relaxed_read);
                 let fence: u8 = match umr.umr_fence {
                     Fence::Small => 1,
                     Fence::None => 2,

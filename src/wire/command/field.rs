@@ -73,12 +73,14 @@ fields! {
         LOG_MAX_QP_SIZE = "log_max_qp_sz", 0x88 / 8;
         RELAXED_WRITE_UMR = "relaxed_ordering_write_umr", 0xd0 / 1;
         RELAXED_READ_UMR = "relaxed_ordering_read_umr", 0xd1 / 1;
+        RELAXED_READ_ON_BUS = "relaxed_ordering_read_pci_enabled", 0xe9 / 1;
         MAX_INDIRECTION = "max_indirection", 0x100 / 8;
         FIXED_BUFFER_SIZE = "fixed_buffer_size", 0x108 / 1;
         EXTENDED_OFFSET = "umr_extended_translation_offset", 0x118 / 1;
         LOG_MAX_KLM_ENTRIES = "log_max_klm_list_size", 0x11a / 6;
         PORT_TYPE = "port_type", 0x1b6 / 2;
         LOG_MAX_MESSAGE = "log_max_msg", 0x1c3 / 5;
+        NO_REPEAT_BLOCKS = "repeated_block_disabled", 0x206 / 1;
         NO_PAGE_SIZE_UMR = "umr_modify_entity_size_disabled", 0x207 / 1;
         NO_ATOMIC_UMR = "umr_modify_atomic_disabled", 0x208 / 1;
         NO_INDIRECT_UMR = "umr_indirect_mkey_disabled", 0x209 / 1;
@@ -87,6 +89,7 @@ fields! {
         ATOMIC = "atomic", 0x21e / 1;
         LOOPBACK_WITHOUT_ROCE = "fl_rc_qp_when_roce_disabled", 0x248 / 1;
         MAX_WQE_BYTES = "max_wqe_sz_sq", 0x290 / 16;
+        RELAXED_READ = "relaxed_ordering_read", 0x32a / 1;
         SQ_CLOCKS = "sq_ts_format", 0x440 / 2;
     }
     "query_hca_cap_out.capability.cmd_hca_cap_2" at 0x80 {
