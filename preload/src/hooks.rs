@@ -9,8 +9,9 @@ use std::ffi::{CStr, c_char, c_int, c_ulong, c_void};
 use crate::call::{Call, Errno};
 use crate::{abi, kernel, sysfs};
 
-/// Answered for, and never created.
-const NODE: &CStr = c"/dev/infiniband/uverbs0";
+/// Answered for, and never created. libibverbs tries the second if it cannot open the first, and on
+/// a host with a card that link leads to the card.
+const NODES: [&CStr; 2] = [c"/dev/infiniband/uverbs0", c"/dev/char/231:192"];
 
 fn returned(result: Result<c_int, Errno>) -> c_int {
     result.unwrap_or_else(|Errno(errno)| {
@@ -22,7 +23,7 @@ fn returned(result: Result<c_int, Errno>) -> c_int {
 
 unsafe fn is_node(path: *const c_char) -> bool {
     // SAFETY: a path that is not null ends in NUL.
-    !path.is_null() && unsafe { CStr::from_ptr(path) } == NODE
+    !path.is_null() && NODES.contains(&unsafe { CStr::from_ptr(path) })
 }
 
 unsafe fn describe_node(out: *mut libc::stat) -> c_int {

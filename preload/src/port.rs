@@ -1,5 +1,8 @@
 //! What the device and its one port say of themselves.
 
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
 use crate::abi::{self, CORE_OUT, DRIVER_OUT, Destination, GidEntry};
 use crate::call::{Call, Errno, INVALID, require};
 use crate::memory::{UAR_BYTES, page_bytes};
@@ -11,8 +14,33 @@ pub const MAX_CQ_ENTRIES: u32 = 1 << 22;
 pub const MAX_READS: u8 = 16;
 const LID: u16 = 1;
 const GUID: [u8; 8] = [2, 0, 0, 0, 0, 0, 0, 1];
-const GID: [u8; 16] = (0xfe80 << 112 | u64::from_be_bytes(GUID) as u128).to_be_bytes();
+const SUBNET: u128 = 0xfe80 << 112;
+const GID: [u8; 16] = (SUBNET | u64::from_be_bytes(GUID) as u128).to_be_bytes();
 const GIDS: u32 = 8;
+const FULL_MEMBER: u16 = 0x8000;
+
+static UP: LazyLock<AtomicBool> = LazyLock::new(|| SETTINGS.port_up.into());
+
+/// Takes the link down with 0, and brings it up with any other value.
+#[unsafe(no_mangle)]
+extern "C" fn mlx5_umr_sim_set_port(up: u64) {
+    UP.store(up != 0, SeqCst);
+}
+
+/// The size of the P_Key table.
+pub fn pkeys() -> u16 {
+    if SETTINGS.roce { 1 } else { 4 }
+}
+
+/// The default partition comes first. Past the one full membership the table is empty.
+pub fn pkey(index: u16) -> u16 {
+    match index.cmp(&SETTINGS.first_pkey) {
+        _ if SETTINGS.roce => 0xffff,
+        std::cmp::Ordering::Less => 0x7fff - index,
+        std::cmp::Ordering::Equal => 0xffff - index,
+        std::cmp::Ordering::Greater => 0,
+    }
+}
 
 pub fn describe_context(call: &mut Call) {
     const UPDATE_TAG: u32 = 1 << 5;
@@ -65,7 +93,7 @@ pub fn query_device(call: &mut Call) {
         max_qp_rd_atom: MAX_READS.into(),
         max_res_rd_atom: u32::from(MAX_READS) << 18,
         max_qp_init_rd_atom: MAX_READS.into(),
-        max_pkeys: 1,
+        max_pkeys: pkeys(),
         phys_port_cnt: PORT,
         response_length: size_of::<abi::DeviceResponse>() as u32,
         ..Default::default()
@@ -77,13 +105,13 @@ pub fn query_device(call: &mut Call) {
 pub fn query_port(call: &mut Call) -> Result<(), Errno> {
     let (port, response) = (0, 1);
     require(call.word(port)? == PORT.into(), INVALID)?;
-    let (roce, up) = (SETTINGS.roce, SETTINGS.port_up);
+    let (roce, up) = (SETTINGS.roce, UP.load(SeqCst));
     let lid = if roce { 0 } else { LID };
     // The values are those of `ibv_port_attr`.
     let attributes = abi::PortResponse {
         max_msg_sz: 1 << 30,
         gid_tbl_len: GIDS,
-        pkey_tbl_len: 1,
+        pkey_tbl_len: pkeys(),
         lid,
         sm_lid: lid,
         state: if up { 4 } else { 1 },
@@ -101,21 +129,17 @@ pub fn query_port(call: &mut Call) -> Result<(), Errno> {
     Ok(())
 }
 
-/// InfiniBand has one GID. RoCE has it twice, for versions 1 and 2.
+/// RoCE has its GID twice, for versions 1 and 2. InfiniBand has it once, and Linux shows the empty
+/// entries there as the subnet's prefix alone.
 fn gid(index: u32) -> Option<GidEntry> {
-    let gid_type = match (index.checked_sub(SETTINGS.first_gid)?, SETTINGS.roce) {
-        (0, false) => 0,
-        (nth @ 0..2, true) => nth + 1,
+    let (gid, gid_type) = match (index.checked_sub(SETTINGS.first_gid), SETTINGS.roce) {
+        (Some(0), false) => (GID, 0),
+        (_, false) => (SUBNET.to_be_bytes(), 0),
+        (Some(nth @ 0..2), true) => (GID, nth + 1),
         _ => return None,
     };
     let (port_num, netdev_ifindex) = (PORT.into(), SETTINGS.roce.into());
-    (index < GIDS).then_some(GidEntry {
-        gid: GID,
-        gid_index: index,
-        port_num,
-        gid_type,
-        netdev_ifindex,
-    })
+    (index < GIDS).then_some(GidEntry { gid, gid_index: index, port_num, gid_type, netdev_ifindex })
 }
 
 pub fn query_gid(call: &mut Call) -> Result<(), Errno> {
@@ -136,7 +160,7 @@ pub fn query_gid_table(call: &mut Call) -> Result<(), Errno> {
 }
 
 /// Checks an address as the kernel does, and says whether packets to it come back to this port.
-pub fn leads_here(path: &Destination) -> Result<bool, Errno> {
+pub fn leads_here(path: &Destination, pkey_index: u16) -> Result<bool, Errno> {
     let global = path.is_global != 0;
     require(path.port_num == PORT && (global || !SETTINGS.roce), INVALID)?;
     if global {
@@ -145,5 +169,9 @@ pub fn leads_here(path: &Destination) -> Result<bool, Errno> {
     }
     // On RoCE the kernel looks up the destination's MAC address.
     require(!SETTINGS.roce || path.dgid == GID, Errno(libc::ETIMEDOUT))?;
-    Ok(SETTINGS.port_up && (SETTINGS.roce || path.dlid == LID) && (!global || path.dgid == GID))
+    let routed = u32::from(path.sgid_index) >= SETTINGS.first_route;
+    require(!SETTINGS.roce || routed, Errno(libc::ENETUNREACH))?;
+    let addressed = (SETTINGS.roce || path.dlid == LID) && (!global || path.dgid == GID);
+    // Limited members of a partition do not hear each other.
+    Ok(UP.load(SeqCst) && addressed && pkey(pkey_index) & FULL_MEMBER != 0)
 }

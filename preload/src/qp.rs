@@ -195,11 +195,12 @@ impl Context {
             PEER_READS: max_dest_rd_atomic, PEER: dest_qp_num);
         let valid = (!has(PORT_NUMBER) || new.port_num == PORT)
             && (!has(MTU) || (1..=5).contains(&new.path_mtu))
-            && new.pkey_index == 0
+            && new.pkey_index < port::pkeys()
             && new.max_rd_atomic.max(new.max_dest_rd_atomic) <= MAX_READS;
         require(valid, INVALID)?;
         if has(PATH) {
-            on_card.peer = if port::leads_here(&new.dest)? { new.dest_qp_num } else { 0 };
+            let arrives = port::leads_here(&new.dest, new.pkey_index)?;
+            on_card.peer = if arrives { new.dest_qp_num } else { 0 };
         }
         if has(ACCESS | PEER_READS) {
             on_card.access = access(new.qp_access_flags);

@@ -16,6 +16,10 @@ pub struct Settings {
     pub roce: bool,
     /// The first entry of the GID table that is not empty.
     pub first_gid: u32,
+    /// On RoCE, the first entry of the GID table that the kernel finds a route for.
+    pub first_route: u32,
+    /// The first entry of the P_Key table that makes the port a full member.
+    pub first_pkey: u16,
     pub port_up: bool,
     pub devx: bool,
     pub locked_bytes: u64,
@@ -34,6 +38,8 @@ impl Settings {
             config,
             roce: false,
             first_gid: 0,
+            first_route: 0,
+            first_pkey: 0,
             port_up: true,
             devx: true,
             locked_bytes: u64::MAX,
@@ -62,6 +68,8 @@ impl Settings {
             "LINK" => self.roce = choice("ib", "roce", "expected ib or roce")?,
             "PORT" => self.port_up = choice("down", "up", "expected up or down")?,
             "FIRST_GID" => self.first_gid = number?.try_into().unwrap_or(u32::MAX),
+            "FIRST_ROUTE" => self.first_route = number?.try_into().unwrap_or(u32::MAX),
+            "FIRST_PKEY" => self.first_pkey = number?.try_into().unwrap_or(u16::MAX),
             "DEVX" => self.devx = switch?,
             "MEMLOCK" => self.locked_bytes = number?,
             "MAX_WQE" => {

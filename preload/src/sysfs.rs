@@ -6,10 +6,12 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::{env, fs, io, process};
 
+use crate::port;
+
 const VARIABLE: &str = "SYSFS_PATH";
 const PREFIX: &str = "mlx5-umr-sysfs-";
 
-const FILES: [(&str, &str); 9] = [
+const FILES: [(&str, &str); 8] = [
     ("infiniband_verbs/abi_version", "6"),
     ("infiniband_verbs/uverbs0/abi_version", "1"),
     ("infiniband_verbs/uverbs0/dev", "231:192"),
@@ -17,7 +19,6 @@ const FILES: [(&str, &str); 9] = [
     ("infiniband/mlx5_0/node_type", "1: CA"),
     ("infiniband/mlx5_0/node_guid", "0200:0000:0000:0001"),
     ("infiniband/mlx5_0/board_id", "mlx5-umr-sim"),
-    ("infiniband/mlx5_0/ports/1/pkeys/0", "0xffff"),
     ("infiniband/mlx5_0/device/modalias", "pci:v000015B3d0000101Bsv000015B3sd00000000bc02sc07i00"),
 ];
 
@@ -58,7 +59,11 @@ pub fn create() {
 
 fn write(root: &Path) -> io::Result<()> {
     fs::DirBuilder::new().mode(0o700).create(root)?;
-    for (name, content) in FILES {
+    let pkey = |index| {
+        (format!("infiniband/mlx5_0/ports/1/pkeys/{index}"), format!("{:#06x}", port::pkey(index)))
+    };
+    let files = FILES.into_iter().map(|(name, content)| (name.to_owned(), content.to_owned()));
+    for (name, content) in files.chain((0..port::pkeys()).map(pkey)) {
         let path = root.join("class").join(name);
         fs::create_dir_all(path.parent().unwrap_or(root))?;
         fs::write(path, format!("{content}\n"))?;

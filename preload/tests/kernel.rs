@@ -151,6 +151,14 @@ fn each_transition_wants_its_attributes_and_no_others(_: Card) {
 fn a_wrong_address_reaches_nobody(card: Card) {
     let mut qp = Loop::new();
     qp.attr.ah_attr.dlid = 2;
+    reaches_nobody(&qp, card);
+}
+
+fn a_limited_member_does_not_hear_itself(card: Card) {
+    reaches_nobody(&Loop::new(), card);
+}
+
+fn reaches_nobody(qp: &Loop, card: Card) {
     assert_eq!(STEPS.map(|step| qp.modify(step)), [0; 3]);
     qp.send(1);
     card.run();
@@ -323,6 +331,26 @@ fn the_nth_call_fails(card: Card) {
 
 fn the_device_cannot_be_opened(_: Card) {
     assert!(open().is_err());
+    assert_eq!(open_the_link().unwrap_err().raw_os_error(), Some(libc::EINVAL));
+}
+
+/// Opens the path that libibverbs falls back to, once it is sure that no real file is behind it.
+fn open_the_link() -> io::Result<fs::File> {
+    let link = c"/dev/char/231:192";
+    // SAFETY: the path ends in NUL, zeros are a `stat`, and a new descriptor is ours.
+    unsafe {
+        let mut status: libc::stat = std::mem::zeroed();
+        assert_eq!((libc::stat(link.as_ptr(), &mut status), status.st_ino), (0, 0));
+        match libc::open(link.as_ptr(), libc::O_RDWR) {
+            -1 => Err(io::Error::last_os_error()),
+            fd => Ok(std::os::fd::FromRawFd::from_raw_fd(fd)),
+        }
+    }
+}
+
+fn the_link_under_dev_char_leads_to_the_model(card: Card) {
+    let _device = open_the_link().unwrap();
+    assert_eq!(card.objects(), 1);
 }
 
 fn the_sysfs_folder_goes_with_the_process() {
@@ -344,6 +372,8 @@ macro_rules! case {
 const CASES: &[Case] = &[
     case!(each_transition_wants_its_attributes_and_no_others),
     case!(a_wrong_address_reaches_nobody),
+    case!(a_limited_member_does_not_hear_itself, "FIRST_PKEY" = "1"),
+    case!(the_link_under_dev_char_leads_to_the_model),
     case!(roce_wants_a_gid_that_exists, "LINK" = "roce", "FIRST_GID" = "2"),
     case!(devx_makes_indirect_keys_in_the_callers_own_pds),
     case!(devx_reads_capabilities_and_connects_a_verbs_qp, "MAX_WQE" = "768"),

@@ -125,6 +125,9 @@ pub enum Error {
         /// The port.
         port: u8,
     },
+    /// A child of `fork` tried to destroy an object of its parent's.
+    #[error("the device belongs to the process that opened it: open it again after a fork")]
+    Forked,
     /// A function could not be used through VFIO.
     #[error(transparent)]
     Vfio(#[from] VfioError),
@@ -158,8 +161,11 @@ pub enum VfioError {
     /// Another driver has the function, or none has.
     #[error("the function is not bound to vfio-pci: run `driverctl set-override ADDRESS vfio-pci`")]
     NotBound,
-    /// The file of the function's IOMMU group is missing, or closed to this user.
-    #[error("no permission to open /dev/vfio/{group}: give this user read and write access to it")]
+    /// VFIO's own file or that of the function's IOMMU group is missing, or closed to this user.
+    #[error(
+        "no permission to open /dev/vfio/{group} or /dev/vfio/vfio: give this user read and write \
+         access to both, and pass both into a container"
+    )]
     Permission {
         /// The IOMMU group.
         group: u32,

@@ -21,6 +21,7 @@ crate::cases! {
     a_low_locked_memory_limit_is_explained: "MLX5_UMR_SIM_MEMLOCK=65536";
     requests_past_the_limits_are_refused: "";
     threads_share_a_device: "";
+    a_fork_destroys_nothing_of_its_parents: "";
 }
 
 pub fn deadline() -> Instant {
@@ -212,6 +213,22 @@ fn requests_past_the_limits_are_refused(name: &str, _: Card) {
         let queue = device.create_queue(blocks).unwrap();
         assert_eq!(queue.send.ring.len(), ring);
         assert!(queue.completions.entries as usize > ring);
+    }
+}
+
+fn a_fork_destroys_nothing_of_its_parents(name: &str, _: Card) {
+    let device = device::open(name).unwrap();
+    let key = device.create_key(&KeySpec::klm(4)).unwrap();
+    // SAFETY: no other thread is in the library, and the child ends here. The key is ours.
+    unsafe {
+        let (child, mut status) = (libc::fork(), -1);
+        if child == 0 {
+            let refused = device.destroy_key(key) == Err(Error::Forked);
+            drop(device);
+            libc::_exit((!refused).into());
+        }
+        assert_eq!((libc::waitpid(child, &mut status, 0), status), (child, 0));
+        device.destroy_key(key).unwrap();
     }
 }
 

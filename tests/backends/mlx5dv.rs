@@ -5,15 +5,16 @@ use std::sync::Arc;
 
 use mlx5_umr::device::{self, Device, Error, Mlx5dv, Mlx5dvOptions, sys};
 use mlx5_umr::map::Format;
-use mlx5_umr::umr::Nic;
+use mlx5_umr::umr::{self, Nic, Queue, QueueConfig};
 use mlx5_umr::wire::KeySpec;
 use mlx5_umr_launch::Card;
 
-use crate::both::{a_queue_recovers, assert_advice, lists_map, verify};
+use crate::both::{a_queue_recovers, assert_advice, deadline, lists_map, verify};
 
 crate::cases! {
     lists_map: "MLX5_CQE_SIZE=128", "MLX5_QP_SIGNATURE=1", "MLX5_SHUT_UP_BF=1",
-        "MLX5_UMR_SIM_LINK=roce MLX5_UMR_SIM_FIRST_GID=3";
+        "MLX5_UMR_SIM_LINK=roce MLX5_UMR_SIM_FIRST_GID=3", "MLX5_UMR_SIM_FIRST_GID=3",
+        "MLX5_UMR_SIM_LINK=roce MLX5_UMR_SIM_FIRST_ROUTE=1", "MLX5_UMR_SIM_FIRST_PKEY=2";
     a_queue_recovers: "MLX5_CQE_SIZE=128 MLX5_QP_SIGNATURE=1";
     queues_say_what_libmlx5_made_of_the_environment: "MLX5_CQE_SIZE=128 MLX5_QP_SIGNATURE=0";
     each_queue_has_its_own_doorbell: "";
@@ -23,6 +24,9 @@ crate::cases! {
     a_pd_of_another_context_is_refused: "";
     no_devx_is_explained: "MLX5_UMR_SIM_DEVX=0";
     a_port_that_is_down_is_explained: "MLX5_UMR_SIM_PORT=down";
+    a_queue_recovers_while_the_link_is_down: "MLX5_UMR_SIM_LINK=ib", "MLX5_UMR_SIM_LINK=roce";
+    an_infiniband_port_without_a_guid_is_explained: "MLX5_UMR_SIM_FIRST_GID=8";
+    gids_without_a_route_give_the_kernels_reason: "MLX5_UMR_SIM_LINK=roce MLX5_UMR_SIM_FIRST_ROUTE=8";
     the_caller_can_choose_port_and_gid: "MLX5_UMR_SIM_LINK=roce MLX5_UMR_SIM_FIRST_GID=3";
 }
 
@@ -138,6 +142,30 @@ fn no_devx_is_explained(name: &str, _: Card) {
 
 fn a_port_that_is_down_is_explained(name: &str, _: Card) {
     assert_advice(mlx5_umr::open(name), Error::PortDown { port: 1 }, "bring the link up");
+}
+
+fn a_queue_recovers_while_the_link_is_down(name: &str, card: Card) {
+    let nic = mlx5_umr::open(name).unwrap();
+    let mut key = nic.create_key(KeySpec::klm(4)).unwrap();
+    let mut queue = Queue::new(&nic, &QueueConfig::default()).unwrap();
+    card.set_port(false);
+    card.fail_wqe(1);
+    let [failed, next] = [(); 2].map(|()| {
+        // SAFETY: the key outlives the queue, and names no memory.
+        let token = queue.post(|batch| unsafe { batch.invalidate(&mut key) })?;
+        queue.wait(token, deadline())
+    });
+    assert!(matches!(failed, Err(umr::Error::Failed { .. })), "{failed:?}");
+    assert_eq!((next, queue.stats().recoveries), (Ok(()), 1));
+}
+
+fn an_infiniband_port_without_a_guid_is_explained(name: &str, _: Card) {
+    assert_advice(mlx5_umr::open(name), Error::NoGid { port: 1 }, "ibv_devinfo");
+}
+
+fn gids_without_a_route_give_the_kernels_reason(name: &str, _: Card) {
+    let refusal = Error::Call { call: "ibv_modify_qp to RTR", errno: libc::ENETUNREACH };
+    assert_eq!(device::open(name).unwrap().create_queue(16).err(), Some(refusal));
 }
 
 fn the_caller_can_choose_port_and_gid(name: &str, _: Card) {

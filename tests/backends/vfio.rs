@@ -1,6 +1,7 @@
 //! What only the VFIO back end does.
 
 use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::Instant;
 
 use mlx5_umr::device::{self, Device, Error, Mlx5dv, PinnedMemory, Vfio, VfioError, sys};
@@ -8,7 +9,7 @@ use mlx5_umr::map::Format;
 use mlx5_umr::wire::{Access, KeySpec};
 use mlx5_umr_launch::Card;
 
-use crate::both::{assert_advice, deadline, verify};
+use crate::both::{a_queue_recovers, assert_advice, deadline, lists_map, verify};
 
 crate::cases! {
     memory_has_dma_addresses_unlike_its_virtual_ones: "";
@@ -19,6 +20,7 @@ crate::cases! {
     no_permission_is_explained: "MLX5_UMR_VFIO_FAULT=no-permission";
     no_forced_loopback_is_explained: "MLX5_UMR_SIM_LINK=roce MLX5_UMR_VFIO_FAULT=no-loopback";
     polling_serves_events_but_seldom: "";
+    signal_handlers_wait_for_commands: "";
     the_stand_in_refuses_what_a_vfio_context_lacks: "";
 }
 
@@ -88,6 +90,21 @@ fn polling_serves_events_but_seldom(_: &str, card: Card) {
     assert!(device.events_fd().as_raw_fd() >= 0);
     device.serve_events().unwrap();
     assert_eq!(card.events_served(), 4);
+}
+
+/// The stand-in raises the signal in every command, and fails the command if it is delivered.
+fn signal_handlers_wait_for_commands(name: &str, card: Card) {
+    static HANDLED: AtomicU32 = AtomicU32::new(0);
+    extern "C" fn count(_: libc::c_int) {
+        HANDLED.fetch_add(1, SeqCst);
+    }
+    // SAFETY: the handler only counts.
+    unsafe { libc::signal(libc::SIGUSR1, count as extern "C" fn(_) as usize) };
+    lists_map(name, card);
+    a_queue_recovers(name, card);
+    let before = HANDLED.load(SeqCst);
+    drop(device::open(name).unwrap());
+    assert_eq!(HANDLED.load(SeqCst) - before, 2, "once after opening, and once after closing");
 }
 
 fn the_stand_in_refuses_what_a_vfio_context_lacks(_: &str, _: Card) {

@@ -226,7 +226,9 @@ fn a_page_of_zeros_forbids_nothing_and_means_4_kib_pages() {
     caps.parse(CapabilityPage::General, &[0; MAX_OUTPUT_BYTES]);
     caps.parse(CapabilityPage::General2, &[0; MAX_OUTPUT_BYTES]);
     let umr = caps.umr;
-    assert!(umr.indirect && umr.repeat_blocks && umr.modify_atomic && umr.modify_page_size && !umr.ksm);
+    assert!(
+        umr.indirect && umr.repeat_blocks && umr.modify_atomic && umr.modify_page_size && !umr.ksm
+    );
     assert_eq!((umr.umr_fence, umr.min_page_shift), (Fence::Strong, 12));
 }
 

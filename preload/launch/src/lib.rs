@@ -195,6 +195,12 @@ impl Card {
         call!(c"mlx5_umr_sim_fail_wqe"(nth: u64) -> ())
     }
 
+    /// Brings the link up or takes it down. The VFIO stand-in has none.
+    pub fn set_port(self, up: bool) {
+        let up = u64::from(up);
+        call!(c"mlx5_umr_sim_set_port"(up: u64) -> ())
+    }
+
     /// How often the VFIO stand-in has been asked to serve events.
     pub fn events_served(self) -> u64 {
         call!(c"mlx5_umr_sim_events_served"() -> u64)

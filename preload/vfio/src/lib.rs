@@ -62,6 +62,22 @@ fn attempt() -> Result<(), c_int> {
     if controls::call_fails() { Err(libc::EIO) } else { Ok(()) }
 }
 
+/// rdma-core waits for the firmware in `poll`, which any handler interrupts. Here `SIGUSR1` plays
+/// that part: if it has a handler, it is raised during every command.
+fn await_firmware() -> Result<(), c_int> {
+    // SAFETY: zeros are a default action and an empty set.
+    unsafe {
+        let (mut action, mut pending): (libc::sigaction, libc::sigset_t) = std::mem::zeroed();
+        libc::sigaction(libc::SIGUSR1, ptr::null(), &mut action);
+        if matches!(action.sa_sigaction, libc::SIG_DFL | libc::SIG_IGN) {
+            return Ok(());
+        }
+        libc::raise(libc::SIGUSR1);
+        libc::sigpending(&mut pending);
+        if libc::sigismember(&pending, libc::SIGUSR1) == 1 { Ok(()) } else { Err(libc::EINTR) }
+    }
+}
+
 impl State {
     fn give<T: Any>(&mut self, object: Option<Object>, handle: T) -> *mut T {
         let handle = Box::new(UnsafeCell::new(handle));
@@ -78,7 +94,7 @@ impl State {
     }
 
     fn enter<T>(&mut self, handle: *mut T) -> Result<(&mut Function, Option<Object>), c_int> {
-        attempt().map(|()| self.find(handle))
+        attempt().and_then(|()| await_firmware()).map(|()| self.find(handle))
     }
 }
 
@@ -99,6 +115,7 @@ fn doing(call: impl FnOnce(&mut State) -> Result<(), c_int>) -> c_int {
 
 fn destroy<T>(handle: *mut T) -> c_int {
     doing(|state| {
+        await_firmware()?;
         let (function, object) = state.find(handle);
         function.destroy(object.ok_or(libc::EINVAL)?).map_err(|_| libc::EINVAL)?;
         state.handles.remove(&handle.addr());

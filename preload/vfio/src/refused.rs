@@ -20,8 +20,8 @@ refuse! { making -> *mut c_void:
 }
 
 refuse! { doing -> c_int:
-    ibv_destroy_cq ibv_destroy_qp ibv_modify_qp ibv_query_device ibv_query_gid ibv_query_port
-    ibv_query_qp mlx5dv_destroy_mkey
+    ibv_destroy_cq ibv_destroy_qp ibv_modify_qp ibv_query_device ibv_query_gid ibv_query_pkey
+    ibv_query_port ibv_query_qp mlx5dv_destroy_mkey
 }
 
 #[unsafe(no_mangle)]

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ffi::c_int;
 use std::ptr::NonNull;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::{fmt, io, slice};
+use std::{fmt, io, process, slice};
 
 use crate::device::{Error, sys};
 
@@ -44,6 +44,8 @@ pub type Destructor<T> = (&'static str, unsafe extern "C" fn(*mut T) -> c_int);
 pub struct Handle<T> {
     object: NonNull<T>,
     destructor: Option<Destructor<T>>,
+    /// A fork shares its parent's objects, and the kernel would let it destroy them.
+    process: u32,
 }
 
 impl<T> fmt::Debug for Handle<T> {
@@ -69,11 +71,11 @@ impl<T> Handle<T> {
         destructor: Destructor<T>,
     ) -> Result<Self, Error> {
         let object = NonNull::new(object).ok_or_else(|| last_error(call))?;
-        Ok(Self { object, destructor: Some(destructor) })
+        Ok(Self { object, destructor: Some(destructor), process: process::id() })
     }
 
     pub fn borrowed(object: NonNull<T>) -> Self {
-        Self { object, destructor: None }
+        Self { object, destructor: None, process: process::id() }
     }
 
     pub fn get(&self) -> *mut T {
@@ -83,6 +85,9 @@ impl<T> Handle<T> {
     /// Destroys the object, if that is still to do. After a failure it can be tried again.
     pub fn destroy(&mut self) -> Result<(), Error> {
         if let Some((call, destroy)) = self.destructor {
+            if process::id() != self.process {
+                return Err(Error::Forked);
+            }
             // SAFETY: the object is ours, and rdma-core keeps one that it fails to destroy.
             check(call, unsafe { destroy(self.get()) })?;
             self.destructor = None;

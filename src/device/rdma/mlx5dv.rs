@@ -61,7 +61,9 @@ impl Mlx5dv {
     /// Works in the caller's context and PD, so that keys can be built on the caller's MRs and
     /// used on the caller's QPs. Neither is ever closed. `pd` may be a parent domain.
     ///
-    /// The context needs DEVX, which `ibv_open_device` asks for by itself.
+    /// The context needs DEVX, which `ibv_open_device` asks for by itself. Asynchronous events of
+    /// our QPs and CQs come to the caller's `ibv_get_async_event`, with a null `qp_context` or
+    /// `cq_context`. Acknowledge them, or destroying those objects waits for ever.
     ///
     /// # Safety
     ///
@@ -117,9 +119,18 @@ impl Mlx5dv {
         self.domain.pd.get()
     }
 
-    /// Looked up for each connection, since LIDs and GIDs change while a device is open.
-    fn route(&self) -> Result<Route, Error> {
-        Route::find(&self.domain, self.ports, self.options)
+    /// Takes the QP through RESET to RTS. The address is looked up each time, since LIDs and GIDs
+    /// change while a device is open.
+    fn connect(&self, queue: &mut Queue) -> Result<(), Error> {
+        let (domain, qp) = (&self.domain, queue.qp.get());
+        // SAFETY: the QP is alive.
+        unsafe {
+            match (Route::connect_any(domain, self.ports, self.options, qp), queue.route) {
+                // UMRs send no packets, so a link that is down just now need not end the queue.
+                (Err(Error::PortDown { .. }), Some(last)) => last.connect(domain, qp),
+                (route, _) => route.map(|route| queue.route = Some(route)),
+            }
+        }
     }
 }
 
@@ -152,11 +163,10 @@ unsafe impl Device for Mlx5dv {
     }
 
     fn create_queue(&self, blocks: u32) -> Result<RawQueue, Error> {
-        let (blocks, route) = (self.domain.ring_blocks(blocks)?, self.route()?);
-        let queue = Queue::new(&self.domain, blocks)?;
+        let mut queue = Queue::new(&self.domain, self.domain.ring_blocks(blocks)?)?;
+        self.connect(&mut queue)?;
         // SAFETY: the QP and its CQ are alive, and nobody else has them.
         let raw = unsafe {
-            route.connect(&self.domain, queue.qp.get())?;
             let send = RawSendQueue::from_verbs(queue.qp.get())?;
             RawQueue { send, completions: RawCompletionQueue::from_verbs(queue.cq.get())? }
         };
@@ -165,17 +175,7 @@ unsafe impl Device for Mlx5dv {
     }
 
     unsafe fn reset_queue(&self, qpn: u32) -> Result<(), Error> {
-        self.queues.with("reset_queue", qpn, |queue| {
-            let mut attr = sys::ibv_qp_attr { qp_state: sys::IBV_QPS_RESET, ..Default::default() };
-            let (qp, mask) = (queue.qp.get(), sys::IBV_QP_STATE as i32);
-            // SAFETY: the QP is alive. libmlx5 zeroes its doorbell record, and leaves alone a CQ
-            // whose ring it has handed over.
-            unsafe {
-                let reset = self.domain.library.ibv_modify_qp(qp, &mut attr, mask);
-                check("ibv_modify_qp to RESET", reset)?;
-                self.route()?.connect(&self.domain, qp)
-            }
-        })
+        self.queues.with("reset_queue", qpn, |queue| self.connect(queue))
     }
 
     unsafe fn destroy_queue(&self, qpn: u32) -> Result<(), Error> {
@@ -191,6 +191,8 @@ struct Queue {
     cq: Handle<sys::ibv_cq>,
     _parent: Handle<sys::ibv_pd>,
     _thread: Option<Handle<sys::ibv_td>>,
+    /// The address by which it was last connected.
+    route: Option<Route>,
 }
 
 impl Queue {
@@ -259,7 +261,8 @@ impl Queue {
             let qp = library.mlx5dv_create_qp(context, &mut attr, &mut mlx5_attr);
             Handle::new("mlx5dv_create_qp", qp, ("ibv_destroy_qp", library.ibv_destroy_qp))
         };
-        Ok(Self { qp: qp.map_err(pinning(ring_bytes))?, cq, _parent: parent, _thread: thread })
+        let qp = qp.map_err(pinning(ring_bytes))?;
+        Ok(Self { qp, cq, _parent: parent, _thread: thread, route: None })
     }
 }
 

@@ -5,6 +5,7 @@ mod handle;
 mod mlx5dv;
 mod pci;
 mod route;
+mod signals;
 mod vfio;
 
 use std::sync::Arc;

@@ -97,7 +97,7 @@ pub fn unlisted(group: u32) -> VfioError {
 pub fn unopened(group: u32, error: Error) -> Error {
     let Error::Call { errno, .. } = error else { return error };
     Error::Vfio(match errno {
-        libc::EACCES | libc::EPERM => VfioError::Permission { group },
+        libc::EACCES | libc::EPERM | libc::ENOENT => VfioError::Permission { group },
         libc::EBUSY | libc::EINVAL => VfioError::GroupInUse { group },
         libc::ENOMEM => VfioError::LockedMemory,
         libc::EOPNOTSUPP => VfioError::Unsupported("umem_uid_0"),
@@ -108,6 +108,12 @@ pub fn unopened(group: u32, error: Error) -> Error {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_container_without_vfios_own_file_is_a_matter_of_permission() {
+        let missing = Error::Call { call: "ibv_open_device", errno: libc::ENOENT };
+        assert_eq!(unopened(7, missing), VfioError::Permission { group: 7 }.into());
+    }
 
     #[test]
     fn addresses_are_spelt_as_the_kernel_spells_them() {

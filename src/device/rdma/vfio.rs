@@ -18,6 +18,7 @@ use super::domain::Domain;
 use super::handle::{DeviceList, Handle, Table, check, last_error, library, pinning};
 use super::pci::{self, Function};
 use super::route::{ACK_TIMEOUT, RETRIES};
+use super::signals::Uninterrupted;
 use crate::device::{
     Device, Error, Pinning, RawCompletionQueue, RawQueue, RawSendQueue, VfioError, sys,
 };
@@ -38,6 +39,8 @@ const EVENT_PERIOD: Duration = Duration::from_millis(100);
 /// The firmware asks its driver for memory by events. They are served during every command, and
 /// up to ten times a second while a queue is polled. A program that may do neither for long
 /// should call [`serve_events`](Self::serve_events) when [`events_fd`](Self::events_fd) is readable.
+///
+/// Signal handlers do not run on a thread while it waits for a command.
 #[derive(Debug)]
 pub struct Vfio {
     // In the order in which they must go.
@@ -47,6 +50,14 @@ pub struct Vfio {
     eqn: u32,
     events_served: Mutex<Instant>,
     description: String,
+    /// Set as the drop begins, and last, so that it covers the drops of the other fields.
+    closing: Option<Uninterrupted>,
+}
+
+impl Drop for Vfio {
+    fn drop(&mut self) {
+        self.closing = Some(Uninterrupted::new());
+    }
 }
 
 impl Vfio {
@@ -62,6 +73,7 @@ impl Vfio {
         let function = Function::at(library, &address);
         let group = function.group()?;
 
+        let _uninterrupted = Uninterrupted::new();
         let name = CString::new(&*address).map_err(|_| VfioError::BadAddress)?;
         let mut attr =
             sys::mlx5dv_vfio_context_attr { pci_name: name.as_ptr(), ..Default::default() };
@@ -93,6 +105,7 @@ impl Vfio {
             description: format!("vfio:{address}: {part}{}", domain.link()),
             domain,
             eqn,
+            closing: None,
             events_served: Mutex::new(Instant::now()),
         })
     }
@@ -158,14 +171,17 @@ unsafe impl Device for Vfio {
     }
 
     fn create_key(&self, spec: &KeySpec) -> Result<Key, Error> {
+        let _uninterrupted = Uninterrupted::new();
         self.domain.create_key(spec)
     }
 
     unsafe fn destroy_key(&self, key: Key) -> Result<(), Error> {
+        let _uninterrupted = Uninterrupted::new();
         self.domain.destroy_key(key)
     }
 
     unsafe fn pin(&self, memory: NonNull<[u8]>, access: Access) -> Result<Pinning, Error> {
+        let _uninterrupted = Uninterrupted::new();
         // No kernel checks that the bus allows relaxed ordering, and strict is always right.
         let access = access - Access::RELAXED_READ - Access::RELAXED_WRITE;
         let locate = |key| Ok(Pinning { key, dma_addr: self.dma_addr(key, memory)? });
@@ -174,10 +190,12 @@ unsafe impl Device for Vfio {
     }
 
     unsafe fn unpin(&self, key: Key) -> Result<(), Error> {
+        let _uninterrupted = Uninterrupted::new();
         self.domain.unpin(key)
     }
 
     fn create_queue(&self, blocks: u32) -> Result<RawQueue, Error> {
+        let _uninterrupted = Uninterrupted::new();
         let blocks = self.domain.ring_blocks(blocks)?;
         // The device wants a spare entry, as libmlx5 and Linux give it.
         let entries = 2 * blocks;
@@ -230,6 +248,7 @@ unsafe impl Device for Vfio {
     }
 
     unsafe fn reset_queue(&self, qpn: u32) -> Result<(), Error> {
+        let _uninterrupted = Uninterrupted::new();
         self.queues.with("reset_queue", qpn, |queue| {
             queue.modify(&self.domain, Transition::Reset)?;
             // SAFETY: the record is mapped, its owner is in this call, and a QP in RESET does not
@@ -240,6 +259,7 @@ unsafe impl Device for Vfio {
     }
 
     unsafe fn destroy_queue(&self, qpn: u32) -> Result<(), Error> {
+        let _uninterrupted = Uninterrupted::new();
         // The QP decides: once it is gone its number may be given out again, and nothing runs.
         self.queues.remove("destroy_queue", qpn, |queue| queue.qp.destroy())
     }
