@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 
-use super::ledger::{Ledger, Source};
+use super::ledger::{Job, Ledger, Source};
 use super::slot::{Holder, Phase, Posted};
 use super::{Error, Mapper, Mapping, Options, Refused, Scatter, Unmapping, Window};
 use crate::mtt::Sge;
@@ -190,16 +190,17 @@ impl MapBatch<'_> {
     ) -> Result<Mapping, Error> {
         let Open { ledger, staged, qp, max_table_blocks, .. } = &mut self.open;
         let plan = ledger.plan(source.fragments(), source.owner(), options, *max_table_blocks)?;
-        let index = ledger.open(plan, options).inspect_err(|_| ledger.counters.exhaustions += 1)?;
-        // SAFETY: the caller's promise.
-        unsafe { ledger.load(index, source, &mut self.batch) }
-            .inspect_err(|_| ledger.abandon(index))?;
-        ledger.slots[index].qp = Some(*qp);
-        if plan.keys > 0 {
-            ledger.slots[index].posted = Posted::Staged(*qp);
-            staged.push(index);
-        }
-        Ok(ledger.issue(index))
+        let plan = ledger.affordable(plan);
+        let mut keys = ledger.take_keys(&plan).inspect_err(|_| ledger.counters.exhaustions += 1)?;
+        // SAFETY: a slot gets the keys, and the caller's promise covers the memory.
+        let window =
+            unsafe { ledger.load(Job { source, plan, options }, &mut keys, &mut self.batch) }
+                .inspect_err(|_| ledger.give_back(std::mem::take(&mut keys)))?;
+        let posted = if plan.keys > 0 { Posted::Staged(*qp) } else { Posted::Ended };
+        let mapping = ledger.issue(plan, options, keys, window, posted);
+        ledger.slots[mapping.0.slot].qp = Some(*qp);
+        staged.extend((plan.keys > 0).then_some(mapping.0.slot));
+        Ok(mapping)
     }
 
     /// The address, length and key of a mapping of this batch, for its later requests; or of one
@@ -223,14 +224,15 @@ impl MapBatch<'_> {
         let Open { ledger, staged, qp, .. } = &mut self.open;
         let index = ledger.index(&mapping.0);
         let slot = &mut ledger.slots[index];
+        let keyless = slot.keys.pooled().is_empty();
         let in_batch = match slot.posted {
-            _ if slot.phase != Phase::Mapped || slot.keys.is_empty() => false,
+            _ if slot.phase != Phase::Mapped || keyless => false,
             Posted::Ended if slot.displaced.is_none() => false,
             Posted::Data(on, _) if on == *qp => false,
             Posted::Staged(on) if on == *qp => true,
             _ => return Err(Refused::new(Error::Pending, mapping)),
         };
-        match (slot.phase, slot.keys.is_empty()) {
+        match (slot.phase, keyless) {
             (Phase::Mapped, false) => {
                 if let Err(error) = slot.invalidate(&mut self.batch) {
                     return Err(Refused::new(error, mapping));
@@ -313,7 +315,7 @@ impl Open<'_> {
             slot.posted = Posted::Data(self.qp, token);
             let revokes = slot.phase == Phase::Revoking;
             if revokes {
-                slot.failure = None;
+                slot.await_revocation(slot.posted);
             }
             self.sent.push_back(Sent { slot: index, token, revokes });
         }
@@ -329,8 +331,9 @@ impl Drop for Open<'_> {
             match (slot.posted, slot.phase) {
                 // The device never heard of these keys, and the batch has restored their states.
                 (Posted::Staged(_), Phase::Mapped) => {
-                    (slot.posted, slot.failure) = (Posted::Ended, Some(Error::Aborted));
-                    slot.keys.drain(..).for_each(|key| self.ledger.pool.give(key));
+                    slot.posted = Posted::Ended;
+                    slot.fail(Error::Aborted);
+                    slot.keys.drain(|key| self.ledger.pool.give(key));
                 }
                 (Posted::Staged(_), _) => self.ledger.clean(index),
                 // Only its invalidation was in the batch.

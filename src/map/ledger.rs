@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::bounce::{self, Bounce};
+use super::buffer::device_id;
 use super::options::REMOTE;
 use super::plan::Node;
-use super::slot::{Holder, Inbox, Phase, Posted, Slot, Ticket};
-use super::{Counters, Error, Format, Mapping, Options, Plan, Planner, Scatter, Window};
+use super::slot::{Holder, Inbox, Keys, Nest, Phase, Posted, Slot, Ticket};
+use super::{Counters, Direction, Error, Format, Mapping, Options, Plan, Planner, Scatter, Window};
 use crate::mkey::{Mkey, Pool};
 use crate::mtt::{Extent, Klms, Ksms, Pages, Repeat, Sge, Strand, Table};
 use crate::umr::{self, Batch, Nic, Post};
@@ -40,10 +41,18 @@ impl Source<'_> {
     }
 }
 
+/// A list, and how it is to be mapped.
+pub(super) struct Job<'a> {
+    pub source: Source<'a>,
+    pub plan: Plan,
+    pub options: Options,
+}
+
 /// Everything of a mapper but its queues.
 #[derive(Debug)]
 pub(super) struct Ledger {
     pub nic: Nic,
+    device_id: usize,
     pub slots: Vec<Slot>,
     pub vacant: Vec<usize>,
     pub pool: Pool,
@@ -64,6 +73,7 @@ impl Ledger {
         let (slots, vacant, pool, counters, inbox, dirty, dma) = Default::default();
         let (nic, dirty_bytes, dirty_since) = (nic.clone(), 0, None);
         Self {
+            device_id: device_id(nic.device()),
             nic,
             slots,
             vacant,
@@ -96,7 +106,7 @@ impl Ledger {
     ) -> Result<Plan, Error> {
         self.dma.clear();
         if let Some(list) = owner {
-            list.check(&self.nic, options.direction.access())?;
+            list.check(self.device_id, options.direction.access())?;
             options.expose_region &= list.allows(options.direction.access() & REMOTE);
             if self.nic.support().mtt {
                 list.dma_extents(&mut self.dma);
@@ -104,6 +114,15 @@ impl Ledger {
         }
         self.planner.max_table_blocks = max_table_blocks;
         self.planner.plan(fragments, &self.dma, &options)
+    }
+
+    /// `plan`, or a KLM list if it wants a table of pages and the pool has no key for one.
+    #[inline(always)]
+    pub fn affordable(&mut self, plan: Plan) -> Plan {
+        match self.planner.fallback(plan) {
+            Some(klm) if !self.pool.has(&plan.key_spec()) => klm,
+            _ => plan,
+        }
     }
 
     /// The keys that the last plan takes, children first.
@@ -115,35 +134,98 @@ impl Ledger {
         }
     }
 
-    /// Gives a vacant slot the keys for the last plan, or for its fallback.
+    /// Takes the keys for the last plan from the pool: all or none.
     #[inline(always)]
-    pub fn open(&mut self, mut plan: Plan, options: Options) -> Result<usize, Error> {
-        let index = self.vacant.pop().unwrap_or_else(|| self.add_slot(plan, options));
-        let taken = match plan.keys {
-            0 => Ok(()),
-            1 => self.take_key(index, plan.key_spec()).or_else(|exhausted| {
-                plan = self.planner.fallback(plan).ok_or(exhausted)?;
-                self.take_key(index, plan.key_spec())
-            }),
-            _ => (0..plan.keys)
-                .try_for_each(|node| self.take_key(index, self.planner.nodes[node].key_spec())),
+    pub fn take_keys(&mut self, plan: &Plan) -> Result<Keys, Error> {
+        let take = |pool: &mut Pool, need: KeySpec| {
+            pool.take(&need).ok_or(Error::Exhausted { mode: need.mode, entries: need.entries })
         };
-        let slot = &mut self.slots[index];
-        (slot.plan, slot.options, slot.exposed) = (plan, options, options.direction.access());
-        (slot.phase, slot.holder, slot.posted) = (Phase::Mapped, Holder::Mapping, Posted::Ended);
-        (slot.failure, slot.retried, slot.qp) = (None, false, None);
-        taken.map(|()| index).inspect_err(|_| self.abandon(index))
+        match plan.keys {
+            0 => Ok(Keys::None),
+            1 => take(&mut self.pool, plan.key_spec()).map(Keys::One),
+            _ => {
+                let mut keys = Vec::with_capacity(plan.keys);
+                let taken = self.planner.nodes.iter().try_for_each(|node| {
+                    take(&mut self.pool, node.key_spec()).map(|key| keys.push(key))
+                });
+                let keys = Keys::Nested(Box::new(Nest(keys)));
+                if let Err(error) = taken {
+                    self.give_back(keys);
+                    return Err(error);
+                }
+                Ok(keys)
+            }
+        }
     }
 
+    /// Returns keys that are free to the pool.
+    pub fn give_back(&mut self, mut keys: Keys) {
+        keys.drain(|key| self.pool.give(key));
+    }
+
+    /// Adds the UMRs for the last plan to `batch`: all of them or, unless the batch has had to
+    /// submit some, none.
+    ///
+    /// # Safety
+    ///
+    /// `keys` are kept until their requests have ended, and the list's memory until they are free.
     #[inline(always)]
-    fn take_key(&mut self, index: usize, need: KeySpec) -> Result<(), Error> {
-        let exhausted = Error::Exhausted { mode: need.mode, entries: need.entries };
-        self.slots[index].keys.push(self.pool.take(&need).ok_or(exhausted)?);
-        Ok(())
+    pub unsafe fn load<Q: Post>(
+        &mut self,
+        job: Job<'_>,
+        keys: &mut Keys,
+        batch: &mut Batch<'_, Q>,
+    ) -> Result<Window, Error> {
+        let Job { source, plan, options: Options { direction, base, .. } } = job;
+        let (access, fragments) = (direction.access(), self.planner.merged(source.fragments()));
+        let (addr, key) = match keys {
+            Keys::One(key) => {
+                let tables = Tables { planner: &self.planner, fragments, dma: &self.dma, base };
+                // SAFETY: the caller's promise.
+                (unsafe { tables.put(&plan, batch, key, Some(access)) }?, key.key())
+            }
+            Keys::Nested(nest) => {
+                let keys = &mut nest.0;
+                let (planner, start) = (&mut self.planner, base.unwrap_or(0));
+                // SAFETY: the caller's promise.
+                batch.whole_or_nothing(|batch| unsafe {
+                    load_nested(planner, source.fragments(), keys, start, access, batch)
+                })?;
+                (start, keys[keys.len() - 1].key())
+            }
+            _ if plan.format == Format::Direct => (fragments[0].addr, fragments[0].lkey),
+            _ => {
+                let Source::Owned(list) = source else { return Err(bounce::FOREIGN) };
+                let bounce = Bounce::new(&self.nic, list, plan.len, access)?;
+                let Window { addr, key, .. } = bounce.window();
+                *keys = Keys::Bounce(Box::new(bounce));
+                (addr, key)
+            }
+        };
+        Ok(Window { addr, len: plan.len, key })
+    }
+
+    /// Gives `keys` a slot, as a mapping that nobody holds yet.
+    #[inline(always)]
+    pub fn enter(
+        &mut self,
+        plan: Plan,
+        options: Options,
+        keys: Keys,
+        posted: Posted,
+    ) -> (usize, &mut Slot) {
+        let index = self.vacant.pop().unwrap_or_else(|| self.add_slot());
+        let slot = &mut self.slots[index];
+        (slot.plan, slot.options, slot.exposed) = (plan, options, options.direction.access());
+        (slot.phase, slot.holder, slot.posted) = (Phase::Mapped, Holder::Nobody, posted);
+        (slot.retried, slot.qp) = (false, None);
+        // A vacant slot has no keys, so there is nothing to drop.
+        std::mem::forget(std::mem::replace(&mut slot.keys, keys));
+        (index, slot)
     }
 
     #[cold]
-    fn add_slot(&mut self, plan: Plan, options: Options) -> usize {
+    fn add_slot(&mut self) -> usize {
         self.slots.push(Slot {
             phase: Phase::Vacant,
             holder: Holder::Nobody,
@@ -153,68 +235,16 @@ impl Ledger {
             qp: None,
             exposed: Access::empty(),
             window: Window::default(),
-            plan,
-            options,
-            keys: Vec::with_capacity(1),
+            plan: Plan::klm(0, 0),
+            options: Direction::Source.into(),
+            keys: Keys::None,
             list: None,
             displaced: None,
-            bounce: None,
             ticket: None,
         });
         self.vacant.reserve(self.slots.len());
         self.dirty.reserve(self.slots.len() - self.dirty.len());
         self.slots.len() - 1
-    }
-
-    /// Undoes `open`, for a slot of which the device has heard nothing.
-    #[cold]
-    pub fn abandon(&mut self, index: usize) {
-        self.slots[index].holder = Holder::Nobody;
-        self.clean(index);
-    }
-
-    /// Adds the UMRs for the slot just opened to `batch`: all of them or, unless the batch has
-    /// had to submit some, none.
-    ///
-    /// # Safety
-    ///
-    /// The list's memory is the mapping's until its slot is clean.
-    #[inline(always)]
-    pub unsafe fn load<Q: Post>(
-        &mut self,
-        index: usize,
-        source: Source<'_>,
-        batch: &mut Batch<'_, Q>,
-    ) -> Result<(), Error> {
-        let slot = &mut self.slots[index];
-        let (plan, access, base) = (&slot.plan, slot.exposed, slot.options.base);
-        let fragments = self.planner.merged(source.fragments());
-        let (addr, key) = match (slot.keys.as_mut_slice(), plan.format) {
-            ([], Format::Direct) => (fragments[0].addr, fragments[0].lkey),
-            ([], _) => {
-                let Source::Owned(list) = source else { return Err(bounce::FOREIGN) };
-                let bounce = Bounce::new(&self.nic, list, plan.len, access)?;
-                let Window { addr, key, .. } = bounce.window();
-                slot.bounce = Some(Box::new(bounce));
-                (addr, key)
-            }
-            ([key], _) => {
-                let tables = Tables { planner: &self.planner, fragments, dma: &self.dma, base };
-                // SAFETY: the slot keeps the key until its requests have ended, and the caller's
-                // promise covers the memory.
-                (unsafe { tables.put(plan, batch, key, Some(access)) }?, key.key())
-            }
-            (keys, _) => {
-                let (planner, start) = (&mut self.planner, base.unwrap_or(0));
-                // SAFETY: as above.
-                batch.whole_or_nothing(|batch| unsafe {
-                    load_nested(planner, source.fragments(), keys, start, access, batch)
-                })?;
-                (start, keys[keys.len() - 1].key())
-            }
-        };
-        slot.window = Window { addr, len: slot.plan.len, key };
-        Ok(())
     }
 
     /// Adds the UMRs that point a slot's one key at the last list planned, and returns the key's
@@ -234,18 +264,28 @@ impl Ledger {
         let tables =
             Tables { planner: &self.planner, fragments, dma: &self.dma, base: slot.options.base };
         // SAFETY: as in `load`.
-        unsafe { tables.put(plan, batch, &mut slot.keys[0], None) }
+        unsafe { tables.put(plan, batch, &mut slot.keys.pooled()[0], None) }
     }
 
-    /// Counts a loaded slot, and makes its handle.
+    /// Enters and counts a mapping that has been loaded, and makes its handle.
     #[inline(always)]
-    pub fn issue(&mut self, index: usize) -> Mapping {
-        let slot = &mut self.slots[index];
-        self.counters.formats[slot.plan.format as usize] += 1;
-        self.counters.nested += u64::from(slot.keys.len() > 1);
-        self.counters.tag_wraps += slot.keys.last().map_or(0, |key| (key.key().tag() == 0).into());
-        let new = || Box::new(Ticket { slot: index, inbox: self.inbox.clone() });
-        Mapping(slot.ticket.take().unwrap_or_else(new))
+    pub fn issue(
+        &mut self,
+        plan: Plan,
+        options: Options,
+        keys: Keys,
+        window: Window,
+        posted: Posted,
+    ) -> Mapping {
+        self.counters.formats[plan.format as usize] += 1;
+        self.counters.nested += u64::from(plan.keys > 1);
+        self.counters.tag_wraps += u64::from(plan.keys > 0 && window.key.tag() == 0);
+        let (index, slot) = self.enter(plan, options, keys, posted);
+        (slot.holder, slot.window) = (Holder::Mapping, window);
+        let ticket = slot.ticket.take();
+        Mapping(
+            ticket.unwrap_or_else(|| Box::new(Ticket { slot: index, inbox: self.inbox.clone() })),
+        )
     }
 
     /// Queues a slot's invalidation.
@@ -260,13 +300,17 @@ impl Ledger {
     #[inline(always)]
     pub fn clean(&mut self, index: usize) {
         let slot = &mut self.slots[index];
-        while let Some(key) = slot.keys.pop() {
-            self.pool.give(key);
-        }
+        slot.keys.drain(|key| self.pool.give(key));
         (slot.phase, slot.posted) = (Phase::Clean, Posted::Ended);
         if slot.holder == Holder::Nobody {
-            self.vacate(index);
+            self.free(index);
         }
+    }
+
+    /// Empties a clean slot that nobody waits for, and frees its buffers.
+    #[cold]
+    pub fn free(&mut self, index: usize) {
+        self.vacate(index);
     }
 
     /// Empties a clean slot, and returns its list.
@@ -275,8 +319,8 @@ impl Ledger {
         let slot = &mut self.slots[index];
         slot.phase = Phase::Vacant;
         self.vacant.push(index);
-        if let Some(mut displaced) = slot.displaced.take() {
-            slot.list.get_or_insert_default().append(&mut displaced);
+        if slot.failure.is_some() || slot.displaced.is_some() {
+            slot.forget_failure();
         }
         slot.list.take()
     }

@@ -2,13 +2,13 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
-use std::task::Poll;
+use std::task::{Poll, ready};
 use std::time::Instant;
 
 use super::data::Attached;
-use super::ledger::{Ledger, Source};
+use super::ledger::{Job, Ledger, Source};
 use super::options::REMOTE;
-use super::slot::{Holder, Phase, Posted};
+use super::slot::{Holder, Keys, Phase, Posted};
 use super::{Counters, Error, MapperConfig, Mapping, Options, Plan, Refused, Scatter, Window};
 use crate::mkey::Mkey;
 use crate::mtt::Sge;
@@ -19,8 +19,8 @@ use crate::wire::{Access, KeySpec};
 /// them. One for each thread: it has its own queue and its own pool of keys, and takes no lock.
 ///
 /// Once it has seen its working set, mapping, unmapping and polling allocate nothing and call
-/// neither kernel nor firmware; a key of keys aside, which may allocate. Dropping it destroys its keys; buffers whose keys the device will
-/// not destroy are leaked.
+/// neither kernel nor firmware; a key of keys aside, which allocates. Dropping it destroys its
+/// keys; buffers whose keys the device will not destroy are leaked.
 ///
 /// # Panics
 ///
@@ -132,6 +132,7 @@ impl Mapper {
         unsafe { self.map_source(Source::Raw(list), options.into()) }
     }
 
+    #[inline(always)]
     unsafe fn map_source(
         &mut self,
         source: Source<'_>,
@@ -139,68 +140,84 @@ impl Mapper {
     ) -> Result<Mapping, Error> {
         let max_blocks = self.queue.max_table_blocks();
         let plan = self.ledger.plan(source.fragments(), source.owner(), options, max_blocks)?;
-        let index = match self.ledger.open(plan, options) {
-            Ok(index) => index,
-            Err(_) => self.open_after_flush(plan, options)?,
-        };
-        let inline =
-            plan.keys == 1 && self.queue.is_inline(&self.ledger.slots[index].plan.key_spec());
+        let plan = self.ledger.affordable(plan);
+        // A KLM list under one key is so common that it gets a copy of the code to itself.
+        if let Some(plan) = plan.as_one_klm_key()
+            && !self.queue.is_crowded()
+            && let Ok(keys) = self.ledger.take_keys(&plan)
+        {
+            // SAFETY: the caller's promise.
+            return unsafe { self.post(Job { source, plan, options }, keys) };
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.take_and_post(Job { source, plan, options }) }
+    }
+
+    #[inline(never)]
+    unsafe fn take_and_post(&mut self, job: Job<'_>) -> Result<Mapping, Error> {
         if self.queue.is_crowded() {
             self.reap();
         }
+        let keys = self.ledger.take_keys(&job.plan).or_else(|_| {
+            self.flush();
+            self.reap();
+            self.ledger.take_keys(&job.plan).inspect_err(|_| self.ledger.counters.exhaustions += 1)
+        })?;
+        // SAFETY: the caller's promise.
+        unsafe { self.post(job, keys) }
+    }
 
+    #[inline(always)]
+    unsafe fn post(&mut self, job: Job<'_>, mut keys: Keys) -> Result<Mapping, Error> {
+        let Job { plan, options, .. } = job;
+        let inline = plan.keys == 1 && self.queue.is_inline(&plan.key_spec());
         let before = self.queue.everything();
         let mut batch = self.queue.open(!inline);
-        // SAFETY: the caller's promise.
-        let loaded = unsafe { self.ledger.load(index, source, &mut batch) };
-        match loaded.and_then(|()| Ok(batch.ring()?)) {
-            Ok(token) if plan.keys > 0 => {
-                self.ledger.slots[index].posted = Posted::Dedicated(token)
+        // SAFETY: a slot gets the keys if the device hears of them, and the caller's promise
+        // covers the memory.
+        let loaded = unsafe { self.ledger.load(job, &mut keys, &mut batch) };
+        match loaded.and_then(|window| Ok((window, batch.ring()?))) {
+            Ok((window, token)) => {
+                let posted = if plan.keys > 0 { Posted::Dedicated(token) } else { Posted::Ended };
+                Ok(self.ledger.issue(plan, options, keys, window, posted))
             }
-            Ok(_) => {}
             Err(error) => {
-                self.discard(index, self.queue.everything() != before);
-                return Err(error);
+                self.discard((plan, options, keys), self.queue.everything() != before);
+                Err(error)
             }
         }
-        Ok(self.ledger.issue(index))
     }
 
+    /// Ends a load that failed. The WQE that opens the list to a peer is the last, so the caller
+    /// can have it back; but keys that the device has heard of must be invalidated.
     #[cold]
-    fn open_after_flush(&mut self, plan: Plan, options: Options) -> Result<usize, Error> {
-        self.flush();
-        self.reap();
-        self.ledger.open(plan, options).inspect_err(|_| self.ledger.counters.exhaustions += 1)
-    }
-
-    /// Ends a slot whose load failed. The WQE that opens the list to a peer is the last, so the
-    /// caller can have it back; but keys that the device has heard of must be invalidated.
-    #[cold]
-    fn discard(&mut self, index: usize, posted: bool) {
+    fn discard(&mut self, (plan, options, keys): (Plan, Options, Keys), posted: bool) {
         if posted {
-            self.ledger.slots[index].holder = Holder::Nobody;
+            let (index, _) = self.ledger.enter(plan, options, keys, Posted::Ended);
             self.retire(index);
         } else {
-            self.ledger.abandon(index);
+            self.ledger.give_back(keys);
         }
     }
 
     /// Gives the mapping's address, length and key, once the device can use them.
     ///
     /// A mapping that has failed still holds its buffers: unmap it.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self, mapping: &Mapping) -> Poll<Result<Window, Error>> {
         let index = self.ledger.index(&mapping.0);
-        if let Posted::Dedicated(token) = self.ledger.slots[index].posted {
-            let _ = self.queue.poll(token);
+        let slot = &mut self.ledger.slots[index];
+        if let Posted::Dedicated(token) = slot.posted {
+            ready!(self.queue.poll(token).map(|outcome| slot.end(outcome)));
+        } else {
+            ready!(self.settle(index));
         }
-        self.settle(index).map(|()| {
-            let slot = &self.ledger.slots[index];
-            match slot.phase {
-                Phase::Mapped => slot.failure.map_or(Ok(slot.window), Err),
-                // Only the death of its QP revokes a mapping that has a handle.
-                _ => Err(umr::Error::Dead.into()),
-            }
+        let slot = &self.ledger.slots[index];
+        Poll::Ready(match (slot.phase, &slot.failure) {
+            (Phase::Mapped, None) => Ok(slot.window),
+            (Phase::Mapped, Some(failure)) => Err(**failure),
+            // Only the death of its QP revokes a mapping that has a handle.
+            _ => Err(umr::Error::Dead.into()),
         })
     }
 
@@ -226,9 +243,9 @@ impl Mapper {
     /// A mapping's list, for reading, unless a peer has ever been allowed to write it.
     pub fn contents(&self, mapping: &Mapping) -> Option<&Scatter> {
         let slot = &self.ledger.slots[self.ledger.index(&mapping.0)];
-        slot.list
-            .as_ref()
-            .filter(|_| !slot.exposed.contains(Access::REMOTE_WRITE) && slot.bounce.is_none())
+        slot.list.as_ref().filter(|_| {
+            !slot.exposed.contains(Access::REMOTE_WRITE) && !matches!(slot.keys, Keys::Bounce(_))
+        })
     }
 
     /// The contents of a mapping's buffer with this index, unless a peer has ever had any right
@@ -236,7 +253,7 @@ impl Mapper {
     pub fn bytes_mut(&mut self, mapping: &Mapping, buffer: usize) -> Option<&mut [u8]> {
         let index = self.ledger.index(&mapping.0);
         let slot = &mut self.ledger.slots[index];
-        let ours = !slot.exposed.intersects(REMOTE) && slot.bounce.is_none();
+        let ours = !slot.exposed.intersects(REMOTE) && !matches!(slot.keys, Keys::Bounce(_));
         slot.list.as_mut().filter(|_| ours)?.bytes_mut(buffer)
     }
 
@@ -258,21 +275,17 @@ impl Mapper {
     }
 
     /// Notes how a slot's latest request ended, if it has.
-    #[inline]
+    #[inline(always)]
     pub(super) fn settle(&mut self, index: usize) -> Poll<()> {
         let slot = &mut self.ledger.slots[index];
-        let status = match slot.posted {
-            Posted::Ended => return Poll::Ready(()),
-            Posted::Staged(_) => Poll::Pending,
-            Posted::Dedicated(token) => self.queue.status(token),
-            Posted::Data(qp, token) => self.qps[qp].queue.status(token),
+        let status = if let Posted::Dedicated(token) = slot.posted {
+            self.queue.status(token)
+        } else if let Posted::Data(qp, token) = slot.posted {
+            self.qps[qp].queue.status(token)
+        } else {
+            return if let Posted::Ended = slot.posted { Poll::Ready(()) } else { Poll::Pending };
         };
-        status.map(|outcome| {
-            slot.posted = Posted::Ended;
-            if let Err(error) = outcome {
-                slot.failure.get_or_insert(error.into());
-            }
-        })
+        status.map(|outcome| slot.end(outcome))
     }
 }
 
@@ -286,7 +299,8 @@ impl Ledger {
     ) -> Result<Mapping, Refused<Scatter>> {
         match mapped {
             Ok(mapping) => {
-                self.slots[mapping.0.slot].list = Some(list);
+                // A vacant slot has no list, so there is nothing to drop.
+                std::mem::forget(self.slots[mapping.0.slot].list.replace(list));
                 Ok(mapping)
             }
             Err(error) => Err(Refused::new(error, list)),

@@ -73,6 +73,20 @@ impl fmt::Display for Reason {
 }
 
 impl Plan {
+    /// A KLM list, until something better is found.
+    #[inline(always)]
+    pub(super) fn klm(fragments: usize, len: u64) -> Self {
+        let (format, reason) = (Format::Klm, Reason::Forced);
+        Self { format, reason, entries: fragments, page_shift: None, len, keys: 1, fragments }
+    }
+
+    /// The same plan, if it is a KLM list under one key, in a form where the compiler sees that.
+    #[inline(always)]
+    pub(super) fn as_one_klm_key(self) -> Option<Self> {
+        let one = self.format == Format::Klm && self.keys == 1;
+        one.then(|| Self { reason: self.reason, ..Self::klm(self.fragments, self.len) })
+    }
+
     #[inline]
     fn with(self, format: Format, reason: Reason, entries: usize) -> Self {
         let keys = usize::from(!matches!(format, Format::Direct | Format::Bounce));
@@ -117,6 +131,8 @@ impl Node {
 pub struct Planner {
     pub(super) caps: Capabilities,
     support: Support,
+    /// The most entries in a KLM or KSM key.
+    key_entries: usize,
     /// The largest table that the queue in question takes.
     pub(super) max_table_blocks: usize,
     /// The last list, if merging changed it.
@@ -131,29 +147,59 @@ impl Planner {
     pub fn new(caps: &Capabilities, support: Support) -> Self {
         let max_table_blocks = if support.offsets { usize::MAX } else { MAX_TABLE_BLOCKS };
         let (merged, nodes, branches) = Default::default();
-        Self { caps: *caps, support, max_table_blocks, merged, nodes, branches }
+        // Pools round capacities up to powers of two.
+        let max_shift = if caps.extended_offset { 31 } else { 16 };
+        let key_entries = 1 << caps.max_klm_entries.max(1).ilog2().min(max_shift);
+        Self { caps: *caps, support, key_entries, max_table_blocks, merged, nodes, branches }
     }
 
     /// Plans `list`. `dma` has the same fragments by their DMA addresses, or is empty.
-    #[inline]
+    #[inline(always)]
     pub fn plan(&mut self, list: &[Sge], dma: &[Extent], options: &Options) -> Result<Plan, Error> {
         self.merged.clear();
-        let mut shape = Survey::of(list)?;
+        let shape = Survey::of(list)?;
+        // Most lists need no merging and no more than one key, and leave the format to us.
+        let usual = !shape.touching
+            && options.format.is_none()
+            && options.base.is_none()
+            && self.caps.indirect
+            && dma.is_empty()
+            && list.len() <= self.max_entries(Mode::Klm);
+        if usual {
+            return Ok(self.choose(
+                Plan::klm(list.len(), shape.len_bytes),
+                list,
+                &[],
+                shape,
+                options,
+            ));
+        }
+        self.plan_with_care(list, dma, (shape, *options))
+    }
+
+    #[inline(never)]
+    fn plan_with_care(
+        &mut self,
+        list: &[Sge],
+        dma: &[Extent],
+        (mut shape, options): (Survey, Options),
+    ) -> Result<Plan, Error> {
         if shape.touching {
             survey::merge(list, &mut self.merged);
             shape = Survey::of(&self.merged)?;
         }
         let (len, start) = (shape.len_bytes, options.base.unwrap_or(0));
         start.checked_add(len - 1).ok_or(mtt::Error::KeyOverflow { start, len })?;
-        let fragments = self.merged(list).len();
-        let (format, reason) = (Format::Klm, Reason::Forced);
-        let klm =
-            Plan { format, reason, entries: fragments, page_shift: None, len, keys: 1, fragments };
+        let klm = Plan::klm(self.merged(list).len(), len);
         let plan = match options.format {
-            None => self.choose(klm, list, dma, shape, options)?,
-            Some(format) => Plan { reason, ..self.force(format, klm, list, dma, shape, options)? },
+            Some(format) => Plan {
+                reason: Reason::Forced,
+                ..self.force(format, klm, list, dma, shape, &options)?
+            },
+            None if self.caps.indirect => self.choose(klm, self.merged(list), dma, shape, &options),
+            None => self.choose_without_klms(klm, dma, &options)?,
         };
-        if plan.format == Format::Klm && fragments > self.max_entries(Mode::Klm) {
+        if plan.format == Format::Klm && plan.fragments > self.max_entries(Mode::Klm) {
             return self.nest(plan, list);
         }
         Ok(plan)
@@ -166,6 +212,7 @@ impl Planner {
     }
 
     /// The KLM plan of one key that can stand in for a table of pages.
+    #[inline(always)]
     pub(super) fn fallback(&self, plan: Plan) -> Option<Plan> {
         let possible = plan.reason == Reason::PageShaped
             && self.caps.indirect
@@ -173,7 +220,8 @@ impl Planner {
         possible.then(|| plan.with(Format::Klm, Reason::NoPageKey, plan.fragments))
     }
 
-    #[inline]
+    /// Chooses for a merged list, on a device that has KLMs.
+    #[inline(always)]
     fn choose(
         &self,
         klm: Plan,
@@ -181,18 +229,14 @@ impl Planner {
         dma: &[Extent],
         shape: Survey,
         options: &Options,
-    ) -> Result<Plan, Error> {
+    ) -> Plan {
         if let Ok(direct) = direct(klm, options) {
-            return Ok(direct);
+            return direct;
         }
-        if !self.caps.indirect {
-            return self.choose_without_klms(klm, dma, options);
-        }
-        let because = |reason| Ok(Plan { reason, ..klm });
         if klm.fragments > 1
-            && let Ok(repeat) = repeat(klm, self.merged(list))
+            && let Ok(repeat) = repeat(klm, list)
         {
-            return Ok(repeat);
+            return repeat;
         }
         let modest = |plan: &Plan, mode: Mode| {
             plan.entries.div_ceil(mode.block_entries()) <= MAX_GROWTH * klm.fragments.div_ceil(4)
@@ -201,17 +245,18 @@ impl Planner {
             && let Ok(mtt) = self.mtt(klm, dma, options)
             && modest(&mtt, Mode::Mtt)
         {
-            return Ok(mtt);
+            return mtt;
         }
-        if klm.fragments == 1 {
-            return because(Reason::OneFragmentForPeer);
-        }
-        match self.ksm(klm, shape, options) {
-            None => because(Reason::Gaps),
-            Some(_) if !self.support.ksm => because(Reason::PagesUnsupported),
-            Some(ksm) if modest(&ksm, Mode::Ksm) && self.fits(&ksm, Mode::Ksm).is_ok() => Ok(ksm),
-            Some(_) => because(Reason::PagesTooMany),
-        }
+        let reason = match self.ksm(klm, shape, options) {
+            _ if klm.fragments == 1 => Reason::OneFragmentForPeer,
+            None => Reason::Gaps,
+            Some(_) if !self.support.ksm => Reason::PagesUnsupported,
+            Some(ksm) if modest(&ksm, Mode::Ksm) && self.fits(&ksm, Mode::Ksm).is_ok() => {
+                return ksm;
+            }
+            Some(_) => Reason::PagesTooMany,
+        };
+        Plan { reason, ..klm }
     }
 
     #[cold]
@@ -221,8 +266,8 @@ impl Planner {
         dma: &[Extent],
         options: &Options,
     ) -> Result<Plan, Error> {
-        match self.mtt(klm, dma, options) {
-            Ok(mtt) => Ok(mtt),
+        match direct(klm, options).or_else(|_| self.mtt(klm, dma, options)) {
+            Ok(plan) => Ok(plan),
             Err(_) if options.allow_bounce => bounce(klm, options),
             Err(_) => Err(Error::NeedsBounce),
         }
@@ -274,16 +319,17 @@ impl Planner {
     }
 
     /// The plan with the largest slots that the list's shape allows, if there is one.
-    #[inline]
+    #[inline(always)]
     fn ksm(&self, klm: Plan, shape: Survey, options: &Options) -> Option<Plan> {
         let min_shift = self.caps.min_page_shift;
+        let bounds = u64::from(shape.inner_lens) | options.base.unwrap_or(0);
+        if bounds.trailing_zeros() < min_shift.into() {
+            return None;
+        }
         let holding_all = klm.len.next_power_of_two().clamp(1 << min_shift, 1 << Ksms::MAX_SHIFT);
-        let bounds = u64::from(shape.inner_lens) | options.base.unwrap_or(0) | holding_all;
-        let shift = bounds.trailing_zeros() as u8;
-        (shift >= min_shift).then(|| {
-            let slots = ((klm.len - 1) >> shift) as usize + 1;
-            Plan { page_shift: Some(shift), ..klm.with(Format::Ksm, Reason::PageShaped, slots) }
-        })
+        let shift = (bounds | holding_all).trailing_zeros() as u8;
+        let slots = ((klm.len - 1) >> shift) as usize + 1;
+        Some(Plan { page_shift: Some(shift), ..klm.with(Format::Ksm, Reason::PageShaped, slots) })
     }
 
     /// The most entries that one key can be given.
@@ -292,11 +338,9 @@ impl Planner {
         let per_key = match (mode, self.caps.extended_offset) {
             (Mode::Mtt, true) => 1 << 31,
             (Mode::Mtt, false) => u16::MAX.into(),
-            // Pools round capacities up to powers of two.
-            (_, true) => 1 << self.caps.max_klm_entries.max(1).ilog2(),
-            (_, false) => 1 << self.caps.max_klm_entries.max(1).ilog2().min(16),
+            _ => self.key_entries,
         };
-        self.max_table_blocks.saturating_mul(mode.block_entries()).min(per_key)
+        (self.max_table_blocks.min(per_key) * mode.block_entries()).min(per_key)
     }
 
     #[inline]
@@ -331,7 +375,7 @@ impl Planner {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn direct(klm: Plan, options: &Options) -> Result<Plan, Error> {
     let for_peer = options.direction.access().intersects(REMOTE);
     if klm.fragments > 1 || options.base.is_some() || (for_peer && !options.expose_region) {
@@ -350,7 +394,7 @@ fn bounce(klm: Plan, options: &Options) -> Result<Plan, Error> {
     Ok(klm.with(Format::Bounce, Reason::NoGapSupport, 0))
 }
 
-#[inline]
+#[inline(always)]
 fn repeat(klm: Plan, list: &[Sge]) -> Result<Plan, Error> {
     let stride = survey::stride(list).map_err(|index| Error::Irregular { index })?;
     if stride > u16::MAX.into() {

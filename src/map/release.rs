@@ -6,7 +6,7 @@
 
 use std::time::Instant;
 
-use super::slot::{Holder, Phase, Posted};
+use super::slot::{Holder, Keys, Phase, Posted};
 use super::{Error, Mapper, Mapping, Refused, Scatter, Unmapping};
 use crate::umr::{self, Batch, Post};
 use crate::wire::Key;
@@ -20,8 +20,26 @@ impl Mapper {
     pub fn unmap(&mut self, mapping: Mapping) -> Unmapping {
         let index = self.ledger.index(&mapping.0);
         self.ledger.slots[index].holder = Holder::Unmapping;
-        self.retire(index);
+        if !self.revoke_at_once(index) {
+            self.retire(index);
+        }
         Unmapping(mapping.0)
+    }
+
+    /// The usual unmap, which has no need to queue up: strict, of one key, and with room.
+    #[inline(always)]
+    fn revoke_at_once(&mut self, index: usize) -> bool {
+        let (slot, mut batch) = (&mut self.ledger.slots[index], self.queue.batch());
+        let usual = self.config.lazy.is_none()
+            && matches!((slot.phase, &slot.keys), (Phase::Mapped, Keys::One(_)))
+            && matches!(slot.posted, Posted::Ended | Posted::Dedicated(_));
+        let Some(Ok(token)) = (usual && slot.invalidate(&mut batch).is_ok()).then(|| batch.ring())
+        else {
+            return false;
+        };
+        slot.await_revocation(Posted::Dedicated(token));
+        self.revoking.push_back(index);
+        true
     }
 
     /// Ends a mapping that the peer has invalidated, with no UMR of our own. `rkey` is the key
@@ -45,7 +63,7 @@ impl Mapper {
         // The peer's invalidation proves that the registration has run, but nothing about the
         // keys below a key of keys, or about a later request.
         let ran = matches!(slot.posted, Posted::Ended | Posted::Data(..)) && slot.failure.is_none();
-        let ([key], Phase::Mapped, true) = (slot.keys.as_mut_slice(), slot.phase, ran) else {
+        let (Keys::One(key), Phase::Mapped, true) = (&mut slot.keys, slot.phase, ran) else {
             return Ok(self.unmap(mapping));
         };
         key.peer_invalidated();
@@ -57,7 +75,7 @@ impl Mapper {
     /// Gives the list back if the device has confirmed that its key is dead.
     ///
     /// Otherwise the error is [`Error::Pending`], or [`Error::Quarantined`] if it never will.
-    #[inline]
+    #[inline(always)]
     pub fn reclaim(&mut self, unmapping: Unmapping) -> Result<Scatter, Refused<Unmapping>> {
         let index = self.ledger.index(&unmapping.0);
         if self.ledger.slots[index].phase != Phase::Clean {
@@ -104,7 +122,6 @@ impl Mapper {
 
     /// Collects completions, returns dead keys to the pool, revokes dropped mappings and posts
     /// the invalidations that are due. It never waits.
-    #[inline]
     pub fn reap(&mut self) {
         self.queue.reap();
         while let Some(&index) = self.revoking.front()
@@ -140,9 +157,9 @@ impl Mapper {
         for &index in self.revoking.range(first..) {
             let slot = &mut ledger.slots[index];
             // Another mapping's failure in this batch is not this one's.
-            let token = if let [key] = &slot.keys[..] { token.about(key.key()) } else { token };
-            (slot.phase, slot.posted, slot.failure) =
-                (Phase::Revoking, Posted::Dedicated(token), None);
+            let token =
+                if let Keys::One(key) = &slot.keys { token.about(key.key()) } else { token };
+            slot.await_revocation(Posted::Dedicated(token));
         }
         if ledger.dirty.is_empty() {
             (ledger.dirty_since, self.overdue) = (None, false);
@@ -169,7 +186,6 @@ impl Mapper {
     }
 
     /// Sends a mapped slot on its way to clean.
-    #[inline]
     pub(super) fn retire(&mut self, index: usize) {
         self.mark_retired(index);
         self.flush_if_due();
@@ -179,7 +195,9 @@ impl Mapper {
     pub(super) fn mark_retired(&mut self, index: usize) {
         let slot = &mut self.ledger.slots[index];
         match (slot.phase, slot.posted) {
-            (Phase::Mapped, _) if slot.keys.is_empty() => self.ledger.finish_keyless(index),
+            (Phase::Mapped, _) if slot.keys.pooled().is_empty() => {
+                self.ledger.finish_keyless(index)
+            }
             // An invalidation on another queue could overtake the registration.
             (Phase::Mapped, Posted::Staged(_) | Posted::Data(..)) => {
                 if self.settle(index).is_ready() {
@@ -201,7 +219,7 @@ impl Mapper {
             self.overdue |= slot.holder == Holder::Mapping;
             slot.holder = Holder::Nobody;
             if slot.phase == Phase::Clean {
-                self.ledger.vacate(index);
+                self.ledger.free(index);
             } else {
                 self.mark_retired(index);
             }
@@ -209,7 +227,7 @@ impl Mapper {
     }
 
     /// Acts on an invalidation that has ended.
-    #[inline]
+    #[inline(always)]
     pub(super) fn conclude(&mut self, index: usize) {
         let slot = &mut self.ledger.slots[index];
         if slot.failure.is_none() {
@@ -244,15 +262,21 @@ impl Mapper {
         // A WQE that outlived its key would change the next key to get that index.
         let safe = !self.queue.is_dead() || self.queue.shut_down().is_ok();
         let (slot, mut gone) = (&mut self.ledger.slots[index], safe);
-        while let Some(key) = slot.keys.pop() {
+        slot.keys.drain(|key| {
             self.ledger.pool.write_off(&key);
             if safe { gone &= key.destroy().is_ok() } else { std::mem::forget(key) }
-        }
+        });
         if gone { self.ledger.clean(index) } else { slot.phase = Phase::Lost }
     }
 }
 
 impl super::slot::Slot {
+    /// From here on, a failure is the invalidation's.
+    #[inline(always)]
+    pub(super) fn await_revocation(&mut self, posted: Posted) {
+        (self.phase, self.posted, self.failure) = (Phase::Revoking, posted, None);
+    }
+
     /// Adds an invalidation of every key to `batch`, the one that the peer has first; or none.
     #[inline(always)]
     pub(super) fn invalidate<Q: Post>(
@@ -261,7 +285,7 @@ impl super::slot::Slot {
     ) -> Result<(), umr::Error> {
         // SAFETY: a slot keeps its keys until their requests have ended.
         unsafe {
-            match self.keys.as_mut_slice() {
+            match self.keys.pooled() {
                 [key] => batch.invalidate(key),
                 keys => batch.whole_or_nothing(|batch| {
                     keys.iter_mut().rev().try_for_each(|key| batch.invalidate(key))
@@ -275,8 +299,8 @@ impl super::ledger::Ledger {
     /// Ends a mapping that has no key of ours.
     pub(super) fn finish_keyless(&mut self, index: usize) {
         let slot = &mut self.slots[index];
-        match (slot.bounce.take(), &mut slot.list) {
-            (Some(bounce), Some(list)) => match bounce.finish(list) {
+        match (std::mem::take(&mut slot.keys), &mut slot.list) {
+            (Keys::Bounce(bounce), Some(list)) => match bounce.finish(list) {
                 Ok(()) => self.clean(index),
                 Err(_) => slot.phase = Phase::Lost,
             },
@@ -295,7 +319,7 @@ impl Drop for Mapper {
             if on_data_qp {
                 std::mem::forget(std::mem::take(&mut slot.keys));
                 slot.phase = Phase::Lost;
-            } else if !slot.keys.is_empty() {
+            } else if !slot.keys.pooled().is_empty() {
                 self.destroy_keys(index);
             }
             let slot = &mut self.ledger.slots[index];

@@ -4,7 +4,7 @@
 use std::time::Instant;
 
 use super::scatter::READ_ONLY;
-use super::slot::{Phase, Posted};
+use super::slot::{Keys, Phase, Posted};
 use super::{Direction, Error, Format, Mapper, Mapping, Options, Plan, Refused, Scatter};
 use crate::wire::{Access, Mode};
 
@@ -44,7 +44,8 @@ impl Mapper {
         match outcome {
             Ok(()) => Ok(old),
             Err(error) => {
-                (slot.failure, slot.displaced) = (Some(error.into()), Some(Box::new(old)));
+                slot.fail(error);
+                slot.displaced = Some(Box::new(old));
                 Err(Refused::new(error, Scatter::new()))
             }
         }
@@ -83,8 +84,9 @@ impl Mapper {
             return Err(READ_ONLY);
         }
         // SAFETY: the slot keeps the key and the list, and `exposed` keeps slices from a peer.
-        let token =
-            self.queue.post(|batch| unsafe { batch.set_access(&mut slot.keys[0], access) })?;
+        let token = self
+            .queue
+            .post(|batch| unsafe { batch.set_access(&mut slot.keys.pooled()[0], access) })?;
         slot.exposed |= access;
         (slot.options, slot.posted) =
             (Options { direction, ..slot.options }, Posted::Dedicated(token));
@@ -93,8 +95,8 @@ impl Mapper {
 
     fn only_key(&self, index: usize) -> Result<&crate::wire::KeySpec, Error> {
         let slot = &self.ledger.slots[index];
-        match (slot.phase, slot.keys.as_slice()) {
-            (Phase::Mapped, [key]) => Ok(key.spec()),
+        match (slot.phase, &slot.keys) {
+            (Phase::Mapped, Keys::One(key)) => Ok(key.spec()),
             _ => Err(Error::Unfit("only a mapping with exactly one key of its own can be changed")),
         }
     }

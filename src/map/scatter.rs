@@ -2,18 +2,22 @@
 
 use std::ops::Range;
 
-use super::buffer::{device_id, pieces};
+use super::buffer::pieces;
 use super::survey::touch;
 use super::{Buffer, Error, Refused};
 use crate::mtt::{Extent, Sge};
-use crate::umr::{self, Nic};
+use crate::umr;
 use crate::wire::Access;
 
 /// A list of fragments, with the [`Buffer`]s that they lie in.
 ///
 /// Draining it keeps its capacity, so a list that is reused allocates nothing.
 #[derive(Debug, Default)]
-pub struct Scatter {
+pub struct Scatter(Option<Box<List>>);
+
+/// Boxed, since a list is moved several times for each mapping.
+#[derive(Debug, Default)]
+struct List {
     fragments: Vec<Sge>,
     parts: Vec<Part>,
     /// The one device of all the buffers, and the rights that some region lacks.
@@ -34,12 +38,29 @@ impl Scatter {
         Self::default()
     }
 
+    #[inline]
+    fn list(&self) -> &List {
+        static EMPTY: List = List {
+            fragments: Vec::new(),
+            parts: Vec::new(),
+            device: None,
+            lacking: Access::empty(),
+        };
+        self.0.as_deref().unwrap_or(&EMPTY)
+    }
+
+    #[inline]
+    fn list_mut(&mut self) -> &mut List {
+        self.0.get_or_insert_default()
+    }
+
     /// Appends a whole buffer.
     #[inline]
     pub fn push(&mut self, buffer: Buffer) {
-        let before = self.fragments.len();
-        self.fragments.extend(pieces(buffer.addr(), buffer.len(), buffer.lkey()));
-        self.adopt(Part { buffer, fragments: self.fragments.len() - before });
+        let list = self.list_mut();
+        let before = list.fragments.len();
+        list.fragments.extend(pieces(buffer.addr(), buffer.len(), buffer.lkey()));
+        list.adopt(Part { buffer, fragments: list.fragments.len() - before });
     }
 
     /// Appends some byte ranges of a buffer, in any order. The list owns the rest of it too, but
@@ -50,64 +71,46 @@ impl Scatter {
         ranges: impl IntoIterator<Item = Range<u64>>,
     ) -> Result<(), Refused<Buffer>> {
         // The fragments must not outlast the buffer, even if the iterator panics.
-        let (mut fragments, parts) =
-            (std::mem::take(&mut self.fragments), std::mem::take(&mut self.parts));
-        let (before, limit) = (fragments.len(), buffer.len());
+        let mut list = self.0.take().unwrap_or_default();
+        let (before, limit) = (list.fragments.len(), buffer.len());
         let outside = ranges.into_iter().find_map(|Range { start, end }| {
             if start > end || end > limit {
                 return Some(Error::OutOfRange { start, end, limit });
             }
-            fragments.extend(pieces(buffer.addr() + start, end - start, buffer.lkey()));
+            list.fragments.extend(pieces(buffer.addr() + start, end - start, buffer.lkey()));
             None
         });
-        (self.fragments, self.parts) = (fragments, parts);
+        let list = self.0.insert(list);
         if let Some(error) = outside {
-            self.fragments.truncate(before);
+            list.fragments.truncate(before);
             return Err(Refused::new(error, buffer));
         }
-        self.adopt(Part { buffer, fragments: self.fragments.len() - before });
+        list.adopt(Part { buffer, fragments: list.fragments.len() - before });
         Ok(())
-    }
-
-    #[inline]
-    fn adopt(&mut self, part: Part) {
-        self.parts.push(part);
-        self.account_for(self.parts.len() - 1);
-    }
-
-    /// Adds a buffer to what is known of those before it.
-    #[inline]
-    fn account_for(&mut self, index: usize) {
-        let buffer = &self.parts[index].buffer;
-        let device = Some(buffer.device_id());
-        if index == 0 {
-            (self.device, self.lacking) = (device, Access::empty());
-        }
-        self.device = self.device.filter(|_| self.device == device);
-        self.lacking |= !buffer.access();
     }
 
     /// The fragments, in order. A range longer than 2 GiB counts as several.
     #[inline]
     pub fn fragments(&self) -> &[Sge] {
-        &self.fragments
+        &self.list().fragments
     }
 
     /// The buffers, in order.
     pub fn buffers(&self) -> impl ExactSizeIterator<Item = &Buffer> {
-        self.parts.iter().map(|part| &part.buffer)
+        self.list().parts.iter().map(|part| &part.buffer)
     }
 
     /// The contents of the buffer with this index, unless there is none or it is foreign.
     pub fn bytes_mut(&mut self, index: usize) -> Option<&mut [u8]> {
-        self.parts.get_mut(index)?.buffer.bytes_mut()
+        self.0.as_mut()?.parts.get_mut(index)?.buffer.bytes_mut()
     }
 
     /// Empties the list, and gives its buffers back in order.
     #[inline]
     pub fn drain(&mut self) -> impl ExactSizeIterator<Item = Buffer> {
-        self.fragments.clear();
-        self.parts.drain(..).map(|part| part.buffer)
+        let list = self.list_mut();
+        list.fragments.clear();
+        list.parts.drain(..).map(|part| part.buffer)
     }
 
     /// Keeps the leading buffers that come to at most `max_entries` once adjacent fragments are
@@ -132,24 +135,18 @@ impl Scatter {
             let (what, limit) = ("the number of entries in the first buffer", max_entries as u64);
             return Err(umr::Error::Limit { what, value: entries as u64, limit }.into());
         }
-        self.move_tail(kept_parts, kept_fragments, remainder);
+        self.list_mut().move_tail(kept_parts, kept_fragments, remainder.list_mut());
         Ok(())
     }
 
     pub(super) fn append(&mut self, other: &mut Self) {
-        other.move_tail(0, 0, self);
-    }
-
-    fn move_tail(&mut self, first_part: usize, first_fragment: usize, to: &mut Self) {
-        to.fragments.extend(self.fragments.drain(first_fragment..));
-        self.parts.drain(first_part..).for_each(|part| to.adopt(part));
-        (0..self.parts.len()).for_each(|index| self.account_for(index));
+        other.list_mut().move_tail(0, 0, self.list_mut());
     }
 
     /// Each buffer with its fragments.
     pub(super) fn by_buffer(&self) -> impl Iterator<Item = (&Buffer, &[Sge])> {
-        let mut rest = self.fragments.as_slice();
-        self.parts.iter().map(move |part| {
+        let mut rest = self.list().fragments.as_slice();
+        self.list().parts.iter().map(move |part| {
             let fragments;
             (fragments, rest) = rest.split_at(part.fragments);
             (&part.buffer, fragments)
@@ -158,8 +155,9 @@ impl Scatter {
 
     /// Calls `visit` with the contents of each fragment. False if one is foreign.
     pub(super) fn visit_mut(&mut self, mut visit: impl FnMut(&mut [u8])) -> bool {
-        let mut fragments = self.fragments.iter();
-        self.parts.iter_mut().all(|part| {
+        let list = self.list_mut();
+        let mut fragments = list.fragments.iter();
+        list.parts.iter_mut().all(|part| {
             let base = part.buffer.addr();
             part.buffer.bytes_mut().is_some_and(|bytes| {
                 for sge in fragments.by_ref().take(part.fragments) {
@@ -183,22 +181,48 @@ impl Scatter {
     /// Whether every region has these rights.
     #[inline]
     pub(super) fn allows(&self, access: Access) -> bool {
-        !self.lacking.intersects(access)
+        !self.list().lacking.intersects(access)
     }
 
-    /// Checks that a key of `nic` with `access` can work over these buffers.
+    /// Checks that a key of this device with `access` can work over these buffers.
     #[inline]
-    pub(super) fn check(&self, nic: &Nic, access: Access) -> Result<(), Error> {
-        if self.parts.is_empty() {
+    pub(super) fn check(&self, device: usize, access: Access) -> Result<(), Error> {
+        if self.list().parts.is_empty() {
             return Ok(());
         }
-        if self.device != Some(device_id(nic.device())) {
+        if self.list().device != Some(device) {
             return Err(umr::Error::Foreign("buffer").into());
         }
         if !self.allows(access & Access::LOCAL_WRITE) {
             return Err(READ_ONLY);
         }
         Ok(())
+    }
+}
+
+impl List {
+    #[inline]
+    fn adopt(&mut self, part: Part) {
+        self.parts.push(part);
+        self.account_for(self.parts.len() - 1);
+    }
+
+    /// Adds a buffer to what is known of those before it.
+    #[inline]
+    fn account_for(&mut self, index: usize) {
+        let buffer = &self.parts[index].buffer;
+        let device = Some(buffer.device_id());
+        if index == 0 {
+            (self.device, self.lacking) = (device, Access::empty());
+        }
+        self.device = self.device.filter(|_| self.device == device);
+        self.lacking |= !buffer.access();
+    }
+
+    fn move_tail(&mut self, first_part: usize, first_fragment: usize, to: &mut Self) {
+        to.fragments.extend(self.fragments.drain(first_fragment..));
+        self.parts.drain(first_part..).for_each(|part| to.adopt(part));
+        (0..self.parts.len()).for_each(|index| self.account_for(index));
     }
 }
 

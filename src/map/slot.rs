@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use super::bounce::Bounce;
 use super::{Error, Options, Plan, Scatter, Window};
 use crate::mkey::Mkey;
-use crate::umr::Token;
+use crate::umr::{self, Token};
 use crate::wire::Access;
 
 /// A mapped list. Its buffers stay with the [`Mapper`](super::Mapper) until it is unmapped.
@@ -93,13 +93,56 @@ pub(super) enum Holder {
     Nobody,
 }
 
+/// What a mapping's window goes through.
+#[derive(Debug, Default)]
+pub(super) enum Keys {
+    /// Its own region's key, or nothing any more.
+    #[default]
+    None,
+    One(Mkey),
+    Nested(Box<Nest>),
+    Bounce(Box<Bounce>),
+}
+
+/// A key of keys, children first. It is boxed to keep `Keys` in two registers.
+#[derive(Debug)]
+pub(super) struct Nest(pub Vec<Mkey>);
+
+impl Keys {
+    /// The keys that came from the pool. The window's is last.
+    #[inline(always)]
+    pub fn pooled(&mut self) -> &mut [Mkey] {
+        match self {
+            Self::One(key) => std::slice::from_mut(key),
+            Self::Nested(nest) => &mut nest.0,
+            Self::None | Self::Bounce(_) => &mut [],
+        }
+    }
+
+    /// Takes those keys, one by one.
+    #[inline(always)]
+    pub fn drain(&mut self, mut take: impl FnMut(Mkey)) {
+        match std::mem::take(self) {
+            Self::One(key) => take(key),
+            other => other.drain_nested(&mut take),
+        }
+    }
+
+    #[cold]
+    fn drain_nested(self, take: &mut dyn FnMut(Mkey)) {
+        if let Self::Nested(nest) = self {
+            nest.0.into_iter().for_each(take);
+        }
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Slot {
     pub phase: Phase,
     pub holder: Holder,
     pub posted: Posted,
     /// Why the mapping cannot be used.
-    pub failure: Option<Error>,
+    pub failure: Option<Box<Error>>,
     /// An invalidation has failed, so after another the keys are destroyed.
     pub retried: bool,
     /// The data QP that the mapping was made on.
@@ -109,12 +152,37 @@ pub(super) struct Slot {
     pub window: Window,
     pub plan: Plan,
     pub options: Options,
-    /// The key of keys, or the only key, is last.
-    pub keys: Vec<Mkey>,
+    pub keys: Keys,
     pub list: Option<Scatter>,
     /// The other list of a replacement that did not end well.
     pub displaced: Option<Box<Scatter>>,
-    pub bounce: Option<Box<Bounce>>,
     /// Here while the slot is vacant, unless its handle was dropped.
     pub ticket: Option<Box<Ticket>>,
+}
+
+impl Slot {
+    /// Notes how the latest request ended.
+    #[inline(always)]
+    pub fn end(&mut self, outcome: Result<(), umr::Error>) {
+        self.posted = Posted::Ended;
+        if let Err(error) = outcome {
+            self.fail(error);
+        }
+    }
+
+    /// The first failure is the one to tell.
+    #[cold]
+    pub fn fail(&mut self, error: impl Into<Error>) {
+        self.failure.get_or_insert_with(|| Box::new(error.into()));
+    }
+
+    /// Readies a slot that has failed for its next mapping, but for the list, which gets all
+    /// its buffers.
+    #[cold]
+    pub fn forget_failure(&mut self) {
+        self.failure = None;
+        if let Some(mut displaced) = self.displaced.take() {
+            self.list.get_or_insert_default().append(&mut displaced);
+        }
+    }
 }

@@ -15,7 +15,7 @@ pub(super) struct Survey {
 
 impl Survey {
     /// Also checks each fragment.
-    #[inline]
+    #[inline(always)]
     pub fn of(list: &[Sge]) -> Result<Self, mtt::Error> {
         let (last, inner) = list.split_last().ok_or(mtt::Error::Empty)?;
         let [sum, lens, marks, touching] = match inner.len() {
@@ -25,7 +25,8 @@ impl Survey {
                 || fold(list),
             ),
         };
-        if (marks | u64::from(last.len.wrapping_sub(1)) << 32 | last.addr) >> 63 != 0 {
+        let last_len = u64::from(last.len);
+        if (marks | last_len.wrapping_sub(1) | last.addr | (lens | last_len) << 32) >> 63 != 0 {
             check(list)?;
         }
         let len_bytes = sum + u64::from(last.len);
@@ -34,7 +35,7 @@ impl Survey {
 }
 
 /// Folds all fragments but the last, in 64-bit words, which the compiler turns into vectors.
-/// Bit 63 of the marks is set by a bad length, or by an address that needs a closer look.
+/// Bit 63 of the marks is set by a length of 0, or by an address that needs a closer look.
 #[inline(always)]
 fn fold(list: &[Sge]) -> [u64; 4] {
     let words: &[[u64; 2]] = bytemuck::cast_slice(list);
@@ -43,7 +44,7 @@ fn fold(list: &[Sge]) -> [u64; 4] {
         let len = len_and_key & 0xffff_ffff;
         sum += len;
         lens |= len;
-        marks |= len.wrapping_sub(1) << 32 | addr;
+        marks |= len.wrapping_sub(1) | addr;
         touching |= if addr.wrapping_add(len) == next_addr { u64::MAX } else { 0 };
     }
     [sum, lens, marks, touching]
@@ -75,10 +76,13 @@ pub(super) fn merge(list: &[Sge], out: &mut Vec<Sge>) {
 }
 
 /// The list's stride, or the index of the first fragment that breaks the pattern.
-#[inline]
+#[inline(always)]
 pub(super) fn stride(list: &[Sge]) -> Result<u64, usize> {
     let first = list[0];
     let Some(second) = list.get(1) else { return Ok(first.len.into()) };
+    if second.len != first.len {
+        return Err(1);
+    }
     let stride =
         second.addr.checked_sub(first.addr).filter(|it| *it >= first.len.into()).ok_or(1_usize)?;
     let regular = |pair: &[Sge]| {

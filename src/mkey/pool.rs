@@ -18,6 +18,7 @@ pub(crate) struct Pool {
 #[derive(Debug)]
 struct Class {
     spec: KeySpec,
+    kind: u16,
     /// Oldest first, so that an rkey comes round again as late as it can.
     free: VecDeque<Mkey>,
     /// The keys that exist, free or not.
@@ -30,20 +31,20 @@ struct Class {
 
 /// What a key must share with a request: its mode, and for KSM its slot size.
 #[inline]
-fn kind(spec: &KeySpec) -> (Mode, u8) {
-    (spec.mode, if spec.mode == Mode::Ksm { spec.page_shift } else { 0 })
+fn kind(spec: &KeySpec) -> u16 {
+    u16::from_be_bytes([spec.mode as u8, if spec.mode == Mode::Ksm { spec.page_shift } else { 0 }])
 }
 
 impl Class {
     #[inline]
     fn suits(&self, need: &KeySpec) -> bool {
-        self.spec.entries >= need.entries && kind(&self.spec) == kind(need)
+        self.spec.entries >= need.entries && self.kind == kind(need)
     }
 }
 
 impl Pool {
     /// Takes the oldest free key of the smallest class that suits `need`.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, need: &KeySpec) -> Option<Mkey> {
         let found = self.classes.iter_mut().find(|it| it.suits(need) && !it.free.is_empty());
         let Some(class) = found else {
@@ -52,6 +53,16 @@ impl Pool {
         };
         class.idle = class.idle.min(class.free.len() - 1);
         class.free.pop_front()
+    }
+
+    /// Whether `take` would succeed. If not, that counts as a miss too.
+    #[inline]
+    pub fn has(&mut self, need: &KeySpec) -> bool {
+        let found = self.classes.iter().any(|class| class.suits(need) && !class.free.is_empty());
+        if !found {
+            self.note_miss(*need);
+        }
+        found
     }
 
     #[cold]
@@ -76,7 +87,7 @@ impl Pool {
     }
 
     /// Gives back a key that the device has confirmed to be free.
-    #[inline]
+    #[inline(always)]
     pub fn give(&mut self, key: Mkey) {
         self.starved = false;
         self.class_of(&key).free.push_back(key);
@@ -110,8 +121,17 @@ impl Pool {
         let order = |spec: &KeySpec| (kind(spec), spec.entries);
         let found = self.classes.binary_search_by_key(&order(&spec), |class| order(&class.spec));
         let at = found.unwrap_or_else(|at| {
-            self.classes
-                .insert(at, Class { spec, free: VecDeque::new(), total: 0, floor: 0, idle: 0 });
+            self.classes.insert(
+                at,
+                Class {
+                    spec,
+                    kind: kind(&spec),
+                    free: VecDeque::new(),
+                    total: 0,
+                    floor: 0,
+                    idle: 0,
+                },
+            );
             at
         });
         self.classes[at].add(count, keep, &create)

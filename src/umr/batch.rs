@@ -56,7 +56,7 @@ impl<'q, Q: Post> Batch<'q, Q> {
         access: Access,
     ) -> Result<Key, Error> {
         let (fence, old) = (self.queue.fence(false), key.state().get());
-        let sender = self.queue.sender();
+        let (sender, blocks) = (self.queue.sender(), table.blocks());
         let new = old.next_tag().live(true).granting(access);
         // The usual case is told apart first, by the fewest tests that rule out every refusal.
         // It then has no call in it but the table's kernel, and its values stay in registers.
@@ -66,11 +66,15 @@ impl<'q, Q: Post> Batch<'q, Q> {
             && key.belongs_to(sender.nic.device())
             && table.entries().wrapping_sub(1) < key.capacity()
             && table.page_shift().is_none_or(|shift| shift == key.spec().page_shift)
-            && sender.encoder.takes_inline_at_once(table.blocks());
+            && sender.encoder.takes_inline_at_once(blocks);
         if usual {
             let request = registration(sender, new.key(), &table, access, Access::empty());
-            // SAFETY: the caller's promise.
-            unsafe { sender.record(key.state(), old, new) };
+            // SAFETY: the caller's promise. Recording leaves the ring alone, which the compiler
+            // cannot see.
+            unsafe {
+                sender.record(key.state(), old, new);
+                std::hint::assert_unchecked(sender.encoder.takes_inline_at_once(blocks));
+            }
             sender
                 .encoder
                 .append_inline(request.fence(fence), table)

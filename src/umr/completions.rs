@@ -1,7 +1,7 @@
 //! Reading a CQ.
 #![allow(unsafe_code)]
 
-use std::mem::offset_of;
+use std::ptr::NonNull;
 use std::time::Instant;
 
 use super::doorbell;
@@ -33,30 +33,75 @@ impl CompletionQueue {
     /// Takes the next completion, if the device has written one.
     #[inline]
     pub fn poll(&mut self) -> Option<Completion> {
-        let RawCompletionQueue { ring, entries, entry_bytes, record } = self.raw;
-        let slot_end = ((self.consumed & (entries - 1)) as usize + 1) * entry_bytes as usize;
-        // SAFETY: the CQE is the last 64 bytes of a slot of the ring.
-        let cqe = unsafe { ring.add(slot_end - size_of::<Cqe>()) };
-        // SAFETY: as above; volatile, since the device may be writing it.
-        let op_own = unsafe { cqe.add(offset_of!(Cqe, op_own)).read_volatile() };
-        let odd_lap = self.consumed & entries != 0;
-        if op_own >> 4 == CqeOpcode::Invalid.into() || (op_own & 1 == 1) != odd_lap {
-            return None;
+        self.opcode(0)?;
+        // SAFETY: `opcode` has just seen it.
+        let completion = unsafe { self.read(0) }.parse();
+        self.consume(1);
+        Some(completion)
+    }
+
+    #[inline(always)]
+    pub(super) fn is_empty(&self) -> bool {
+        self.opcode(0).is_none()
+    }
+
+    /// Takes all the successes that come next, if the last is of `qpn` and `accept` takes its WQE
+    /// counter. That one speaks for the others, so one barrier and one decoding serve them all.
+    #[inline(always)]
+    pub(super) fn poll_successes(&mut self, qpn: u32, accept: impl FnOnce(u16) -> bool) {
+        let mut count = 0;
+        while self.opcode(count) == Some(CqeOpcode::Requester.into()) {
+            count += 1;
         }
+        // SAFETY: `opcode` has just seen it.
+        let last = count.checked_sub(1).map(|ahead| unsafe { self.read(ahead) });
+        if last.is_some_and(|cqe| cqe.qpn() == qpn && accept(cqe.wqe_counter.get())) {
+            self.consume(count);
+        }
+    }
+
+    /// The CQE that is `ahead` of the next: the last 64 bytes of its slot.
+    #[inline(always)]
+    fn cqe(&self, ahead: u32) -> NonNull<Cqe> {
+        let slot = (self.consumed.wrapping_add(ahead) & (self.raw.entries - 1)) as usize;
+        // SAFETY: the slot is within the ring.
+        unsafe {
+            self.raw.ring.add((slot + 1) * self.raw.entry_bytes as usize - size_of::<Cqe>()).cast()
+        }
+    }
+
+    /// That CQE's opcode, if the device has written it.
+    #[inline(always)]
+    fn opcode(&self, ahead: u32) -> Option<u8> {
+        // SAFETY: within the CQE; volatile, since the device may be writing it.
+        let op_own = unsafe { (&raw const (*self.cqe(ahead).as_ptr()).op_own).read_volatile() };
+        let odd_lap = self.consumed.wrapping_add(ahead) & self.raw.entries != 0;
+        let written = op_own >> 4 != CqeOpcode::Invalid.into() && (op_own & 1 == 1) == odd_lap;
+        written.then_some(op_own >> 4)
+    }
+
+    /// # Safety
+    ///
+    /// `opcode` has said that the device has written this CQE.
+    #[inline(always)]
+    unsafe fn read(&self, ahead: u32) -> &Cqe {
         // The owner bit vouches for the rest only if it is read first.
         doorbell::from_device();
         // SAFETY: the slot is ours until the record moves past it, and any bytes are a `Cqe`.
-        let completion = unsafe { cqe.cast::<Cqe>().as_ref() }.parse();
-        self.consumed = self.consumed.wrapping_add(1);
-        // The slot must be read before the device may write it again. x86-64 keeps that order.
+        unsafe { self.cqe(ahead).as_ref() }
+    }
+
+    #[inline(always)]
+    fn consume(&mut self, count: u32) {
+        self.consumed = self.consumed.wrapping_add(count);
+        // The slots must be read before the device may write them again. x86-64 keeps that order.
         if cfg!(target_arch = "x86_64") {
             doorbell::to_device()
         } else {
             doorbell::from_device()
         }
         // SAFETY: the promise made to `new`.
-        unsafe { doorbell::write_record(record, self.consumed & 0xff_ffff) };
-        Some(completion)
+        unsafe { doorbell::write_record(self.raw.record, self.consumed & 0xff_ffff) };
     }
 }
 

@@ -1,6 +1,7 @@
 //! The queue's memory of WQEs that did not end well.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use super::{Error, Token};
 use crate::wire::{Completion, Key};
@@ -38,17 +39,21 @@ impl Failures {
     /// The first failure among a token's requests.
     #[inline]
     pub fn check(&self, token: Token) -> Result<(), Error> {
-        if token.from >= self.end { Ok(()) } else { self.search(token) }
+        if token.from >= self.end {
+            Ok(())
+        } else {
+            self.search(token.from..token.to, token.key_index)
+        }
     }
 
     #[cold]
-    fn search(&self, token: Token) -> Result<(), Error> {
+    fn search(&self, positions: Range<u64>, key_index: Option<u32>) -> Result<(), Error> {
         let [first, end] =
-            [token.from, token.to].map(|at| self.noted.partition_point(|noted| noted.0 < at));
+            [positions.start, positions.end].map(|at| self.noted.partition_point(|noted| noted.0 < at));
         let mut failures = self.noted.range(first..end).map(|&(_, key, verdict)| (key, verdict));
-        match failures.find(|(key, _)| token.key_index.is_none_or(|index| index == key.index())) {
+        match failures.find(|(key, _)| key_index.is_none_or(|index| index == key.index())) {
             Some((key, Some(completion))) => Err(Error::Failed { key, completion }),
-            None if token.from >= self.horizon => Ok(()),
+            None if positions.start >= self.horizon => Ok(()),
             _ => Err(Error::Unknown),
         }
     }

@@ -40,8 +40,18 @@ impl OwnQp {
         Ok((qp, encoder))
     }
 
-    /// Takes the next completion that is there already.
+    /// Frees the WQEs whose successes come next in the CQ, giving the device a turn if it is
+    /// empty, and then takes the completion that follows: an error or nonsense, most likely.
     #[inline]
+    pub fn poll_past_successes(&mut self, encoder: &mut Encoder<'_>) -> Option<Completion> {
+        if self.cq.is_empty() {
+            self.device.progress();
+        }
+        self.cq.poll_successes(self.qpn, |counter| encoder.complete(counter));
+        self.cq.poll()
+    }
+
+    /// Takes the next completion that is there already.
     pub fn poll_ready(&mut self) -> Option<Completion> {
         self.cq.poll()
     }

@@ -154,7 +154,7 @@ impl Queue {
     /// Says how a token's requests ended, if they have. The first failure speaks for all.
     ///
     /// The queue remembers the last 65,536 failed WQEs; tokens older than those are unknown.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self, token: Token) -> Poll<Result<(), Error>> {
         self.sender.check_token(token)?;
         if token.to > self.sender.encoder.ring.tail() {
@@ -223,7 +223,8 @@ impl Queue {
     /// Whether the next WQE might find no room.
     #[inline]
     pub(crate) fn is_crowded(&self) -> bool {
-        self.sender.encoder.room() < MAX_WQE_BLOCKS
+        let ring = &self.sender.encoder.ring;
+        !ring.is_clear(MAX_WQE_BLOCKS) && ring.room() < MAX_WQE_BLOCKS
     }
 
     /// Whether every request has ended.
@@ -245,7 +246,7 @@ impl Queue {
     }
 
     /// As [`poll`](Self::poll), from the completions collected so far.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn status(&self, token: Token) -> Poll<Result<(), Error>> {
         let ended = token.to <= self.sender.encoder.ring.tail();
         if !ended && !self.is_dead() {
@@ -256,14 +257,15 @@ impl Queue {
     }
 
     /// Collects completions, having made sure that one will come for `position`.
-    #[inline]
+    #[inline(never)]
     fn collect(&mut self, position: u64) {
         if self.is_dead() || self.is_idle() {
             return;
         }
         let asked = position <= self.signalled || self.post_marker(RESERVE - 1);
-        let mut next = self.qp.poll();
-        if !asked && next.is_none() {
+        let tail = self.sender.encoder.ring.tail();
+        let mut next = self.qp.poll_past_successes(&mut self.sender.encoder);
+        if !asked && next.is_none() && tail == self.sender.encoder.ring.tail() {
             return self.watch_full_ring();
         }
         while let Some(completion) = next {

@@ -108,6 +108,8 @@ pub(super) enum Lane {
 pub(super) struct Staging {
     /// The staging proper, if it could be had, and last the emergency buffer.
     buffers: Vec<Buffer>,
+    /// The size of the larger of them.
+    capacity_blocks: usize,
     max_chunk_blocks: usize,
     may_split: bool,
     pub emergency_uses: u64,
@@ -132,6 +134,8 @@ impl Staging {
         let staging = sizes.find_map(|bytes| Buffer::new(device, bytes).ok());
         let chunk_blocks = if may_split { chunk_bytes / BLOCK_BYTES } else { usize::MAX };
         Ok(Self {
+            capacity_blocks: staging.as_ref().map_or(0, |it| it.units).max(emergency.units)
+                * UNIT_BLOCKS,
             buffers: staging.into_iter().chain([emergency]).collect(),
             max_chunk_blocks: chunk_blocks.min(MAX_TABLE_BLOCKS),
             may_split,
@@ -139,23 +143,13 @@ impl Staging {
         })
     }
 
-    /// The largest table that goes in one WQE.
-    pub fn max_piece_blocks(&self) -> usize {
-        self.capacity_blocks().min(self.max_chunk_blocks)
-    }
-
-    /// The largest table that needs no waiting.
-    fn capacity_blocks(&self) -> usize {
-        self.buffers.iter().map(|buffer| buffer.units * UNIT_BLOCKS).max().unwrap_or(0)
-    }
-
     /// The largest table that can be sent, with or without waiting between chunks.
     #[inline]
     pub fn max_table_blocks(&self, may_wait: bool) -> usize {
         match (self.may_split, may_wait) {
             (true, true) => usize::MAX,
-            (true, false) => self.capacity_blocks(),
-            (false, _) => self.max_piece_blocks(),
+            (true, false) => self.capacity_blocks,
+            (false, _) => self.capacity_blocks.min(self.max_chunk_blocks),
         }
     }
 

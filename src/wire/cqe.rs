@@ -124,6 +124,12 @@ pub struct Completion {
 }
 
 impl Cqe {
+    /// The WQE's QP.
+    #[inline]
+    pub fn qpn(&self) -> u32 {
+        self.wqe_opcode_qpn.get() & 0xff_ffff
+    }
+
     /// Decodes the CQE.
     #[inline]
     pub fn parse(&self) -> Completion {
@@ -132,7 +138,7 @@ impl Cqe {
         Completion {
             opcode,
             wqe_opcode: Opcode::from((self.wqe_opcode_qpn.get() >> 24) as u8),
-            qpn: self.wqe_opcode_qpn.get() & 0xff_ffff,
+            qpn: self.qpn(),
             wqe_counter: self.wqe_counter.get(),
             fault: failed.then(|| Fault {
                 syndrome: Syndrome::from(self.syndrome),
