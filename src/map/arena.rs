@@ -157,13 +157,10 @@ impl Arena {
         let displaced = self.displaced.drain(..).map(|(_, buffer)| buffer);
         let buffers = self.slots.drain(..).flatten().chain(displaced).collect();
         let Some((key, hole)) = self.keys.take() else { return Ok(buffers) };
-        if self.queue.shut_down().is_err() {
-            std::mem::forget(key);
-        } else if key.destroy().is_ok() {
+        if self.queue.dismantle(key, hole).is_ok() {
             return Ok(buffers);
         }
-        // The hole's index must not be given out again while a table names it.
-        std::mem::forget((hole, buffers));
+        std::mem::forget(buffers);
         Err(Error::Quarantined)
     }
 

@@ -64,8 +64,11 @@ impl Mapper {
     #[inline]
     pub fn batch(&mut self, qp: QpId) -> Result<MapBatch<'_>, Error> {
         let max_table_blocks = self.data_queue(qp)?.max_table_blocks();
-        if self.ledger.pool.is_starved() {
+        let starved = self.ledger.pool.is_starved();
+        if starved {
             self.flush();
+        }
+        if starved || self.ledger.inbox.has_mail() {
             self.reap();
         }
         let Attached { queue, staged, sent } = &mut self.qps[qp.index];
@@ -224,27 +227,23 @@ impl MapBatch<'_> {
         let Open { ledger, staged, qp, .. } = &mut self.open;
         let index = ledger.index(&mapping.0);
         let slot = &mut ledger.slots[index];
-        let keyless = slot.keys.pooled().is_empty();
         let in_batch = match slot.posted {
-            _ if slot.phase != Phase::Mapped || keyless => false,
-            Posted::Ended if slot.displaced.is_none() => false,
+            _ if slot.phase != Phase::Mapped => false,
+            Posted::Ended => false,
             Posted::Data(on, _) if on == *qp => false,
             Posted::Staged(on) if on == *qp => true,
             _ => return Err(Refused::new(Error::Pending, mapping)),
         };
-        match (slot.phase, keyless) {
-            (Phase::Mapped, false) => {
-                if let Err(error) = slot.invalidate(&mut self.batch) {
-                    return Err(Refused::new(error, mapping));
-                }
-                slot.phase = Phase::Revoking;
-                // Until the doorbell, `posted` stays as it is, for the batch may be dropped.
-                if !in_batch {
-                    staged.push(index);
-                }
+        if slot.phase == Phase::Mapped {
+            // With no key there is no WQE, but the buffers still wait for what is ahead of it.
+            if let Err(error) = slot.invalidate(&mut self.batch) {
+                return Err(Refused::new(error, mapping));
             }
-            (Phase::Mapped, true) => ledger.finish_keyless(index),
-            _ => {}
+            slot.phase = Phase::Revoking;
+            // Until the doorbell, `posted` stays as it is, for the batch may be dropped.
+            if !in_batch {
+                staged.push(index);
+            }
         }
         ledger.slots[index].holder = Holder::Unmapping;
         Ok(Unmapping(mapping.0))
@@ -337,7 +336,7 @@ impl Drop for Open<'_> {
                 }
                 (Posted::Staged(_), _) => self.ledger.clean(index),
                 // Only its invalidation was in the batch.
-                (Posted::Ended, _) => self.ledger.soil(index),
+                (Posted::Ended, _) => self.ledger.soil_or_finish(index),
                 _ => slot.phase = Phase::Blocked,
             }
         }

@@ -14,7 +14,7 @@ use super::slot::{Holder, Inbox, Keys, Nest, Phase, Posted, Slot, Ticket};
 use super::{Counters, Direction, Error, Format, Mapping, Options, Plan, Planner, Scatter, Window};
 use crate::mkey::{Mkey, Pool};
 use crate::mtt::{Extent, Klms, Ksms, Pages, Repeat, Sge, Strand, Table};
-use crate::umr::{self, Batch, Nic, Post};
+use crate::umr::{self, Batch, Nic, Sends};
 use crate::wire::{Access, KeySpec};
 
 /// A list to map: one that we will own, or one that the caller vouches for.
@@ -170,7 +170,7 @@ impl Ledger {
     ///
     /// `keys` are kept until their requests have ended, and the list's memory until they are free.
     #[inline(always)]
-    pub unsafe fn load<Q: Post>(
+    pub unsafe fn load<Q: Sends>(
         &mut self,
         job: Job<'_>,
         keys: &mut Keys,
@@ -253,7 +253,7 @@ impl Ledger {
     /// # Safety
     ///
     /// As for `load`.
-    pub unsafe fn reload<Q: Post>(
+    pub unsafe fn reload<Q: Sends>(
         &mut self,
         index: usize,
         plan: &Plan,
@@ -338,7 +338,7 @@ impl Tables<'_> {
     /// Registers `key` with `access`, or without it replaces the key's table. Returns the key's
     /// first address.
     #[inline(always)]
-    unsafe fn put<Q: Post>(
+    unsafe fn put<Q: Sends>(
         &self,
         plan: &Plan,
         batch: &mut Batch<'_, Q>,
@@ -376,7 +376,7 @@ impl Tables<'_> {
 /// Registers the keys of the planner's last key of keys, children first. Only the last has
 /// remote rights.
 #[cold]
-unsafe fn load_nested<Q: Post>(
+unsafe fn load_nested<Q: Sends>(
     planner: &mut Planner,
     list: &[Sge],
     keys: &mut [Mkey],

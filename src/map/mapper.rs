@@ -143,7 +143,7 @@ impl Mapper {
         let plan = self.ledger.affordable(plan);
         // A KLM list under one key is so common that it gets a copy of the code to itself.
         if let Some(plan) = plan.as_one_klm_key()
-            && !self.queue.is_crowded()
+            && !self.needs_reaping()
             && let Ok(keys) = self.ledger.take_keys(&plan)
         {
             // SAFETY: the caller's promise.
@@ -153,9 +153,14 @@ impl Mapper {
         unsafe { self.take_and_post(Job { source, plan, options }) }
     }
 
+    #[inline(always)]
+    fn needs_reaping(&self) -> bool {
+        self.queue.is_crowded() || self.ledger.inbox.has_mail()
+    }
+
     #[inline(never)]
     unsafe fn take_and_post(&mut self, job: Job<'_>) -> Result<Mapping, Error> {
-        if self.queue.is_crowded() {
+        if self.needs_reaping() {
             self.reap();
         }
         let keys = self.ledger.take_keys(&job.plan).or_else(|_| {

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use super::slot::{Holder, Keys, Phase, Posted};
 use super::{Error, Mapper, Mapping, Refused, Scatter, Unmapping};
-use crate::umr::{self, Batch, Post};
+use crate::umr::{self, Batch, Sends};
 use crate::wire::Key;
 
 impl Mapper {
@@ -121,7 +121,7 @@ impl Mapper {
     }
 
     /// Collects completions, returns dead keys to the pool, revokes dropped mappings and posts
-    /// the invalidations that are due. It never waits.
+    /// the invalidations that are due. It waits only if the queue has to recover from an error.
     pub fn reap(&mut self) {
         self.queue.reap();
         while let Some(&index) = self.revoking.front()
@@ -195,9 +195,6 @@ impl Mapper {
     pub(super) fn mark_retired(&mut self, index: usize) {
         let slot = &mut self.ledger.slots[index];
         match (slot.phase, slot.posted) {
-            (Phase::Mapped, _) if slot.keys.pooled().is_empty() => {
-                self.ledger.finish_keyless(index)
-            }
             // An invalidation on another queue could overtake the registration.
             (Phase::Mapped, Posted::Staged(_) | Posted::Data(..)) => {
                 if self.settle(index).is_ready() {
@@ -206,14 +203,14 @@ impl Mapper {
                     self.ledger.slots[index].phase = Phase::Blocked;
                 }
             }
-            (Phase::Mapped, _) => self.ledger.soil(index),
+            (Phase::Mapped, _) => self.ledger.soil_or_finish(index),
             _ => {}
         }
     }
 
     #[cold]
     fn adopt_orphans(&mut self) {
-        for index in self.ledger.inbox.take() {
+        while let Some(index) = self.ledger.inbox.pop() {
             let slot = &mut self.ledger.slots[index];
             // Nobody chose to leave a dropped mapping's rkey working.
             self.overdue |= slot.holder == Holder::Mapping;
@@ -230,8 +227,10 @@ impl Mapper {
     #[inline(always)]
     pub(super) fn conclude(&mut self, index: usize) {
         let slot = &mut self.ledger.slots[index];
-        if slot.failure.is_none() {
+        if slot.failure.is_none() && !matches!(slot.keys, Keys::Bounce(_)) {
             self.ledger.clean(index);
+        } else if slot.keys.pooled().is_empty() {
+            self.ledger.soil_or_finish(index);
         } else if std::mem::replace(&mut slot.retried, true) {
             self.destroy_keys(index);
         } else {
@@ -279,7 +278,7 @@ impl super::slot::Slot {
 
     /// Adds an invalidation of every key to `batch`, the one that the peer has first; or none.
     #[inline(always)]
-    pub(super) fn invalidate<Q: Post>(
+    pub(super) fn invalidate<Q: Sends>(
         &mut self,
         batch: &mut Batch<'_, Q>,
     ) -> Result<(), umr::Error> {
@@ -296,9 +295,12 @@ impl super::slot::Slot {
 }
 
 impl super::ledger::Ledger {
-    /// Ends a mapping that has no key of ours.
-    pub(super) fn finish_keyless(&mut self, index: usize) {
+    /// Queues a slot's invalidation, or ends it now if it has no key of ours.
+    pub(super) fn soil_or_finish(&mut self, index: usize) {
         let slot = &mut self.slots[index];
+        if !slot.keys.pooled().is_empty() {
+            return self.soil(index);
+        }
         match (std::mem::take(&mut slot.keys), &mut slot.list) {
             (Keys::Bounce(bounce), Some(list)) => match bounce.finish(list) {
                 Ok(()) => self.clean(index),
@@ -316,6 +318,8 @@ impl Drop for Mapper {
         for index in 0..self.ledger.slots.len() {
             let on_data_qp = self.settle(index).is_pending();
             let slot = &mut self.ledger.slots[index];
+            // No list is freed until every slot is judged: a foreign owner's drop may panic.
+            slot.holder = Holder::Mapping;
             if on_data_qp {
                 std::mem::forget(std::mem::take(&mut slot.keys));
                 slot.phase = Phase::Lost;

@@ -45,6 +45,7 @@ impl Mapper {
             Ok(()) => Ok(old),
             Err(error) => {
                 slot.fail(error);
+                slot.posted = Posted::Dedicated(self.queue.everything());
                 slot.displaced = Some(Box::new(old));
                 Err(Refused::new(error, Scatter::new()))
             }

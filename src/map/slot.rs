@@ -1,7 +1,7 @@
 //! A mapper's record of one mapping, and the handles that stand for it.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::bounce::Bounce;
 use super::{Error, Options, Plan, Scatter, Window};
@@ -33,7 +33,8 @@ pub(super) struct Ticket {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        self.inbox.slots.lock().unwrap_or_else(PoisonError::into_inner).push(self.slot);
+        let mut slots = self.inbox.lock();
+        slots.push(self.slot);
         self.inbox.has_mail.store(true, Ordering::Relaxed);
     }
 }
@@ -51,9 +52,14 @@ impl Inbox {
         self.has_mail.load(Ordering::Relaxed)
     }
 
-    pub fn take(&self) -> Vec<usize> {
-        self.has_mail.store(false, Ordering::Relaxed);
-        std::mem::take(&mut self.slots.lock().unwrap_or_else(PoisonError::into_inner))
+    pub fn pop(&self) -> Option<usize> {
+        let mut slots = self.lock();
+        self.has_mail.store(slots.len() > 1, Ordering::Relaxed);
+        slots.pop()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Vec<usize>> {
+        self.slots.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -134,7 +134,10 @@ impl Pool {
             );
             at
         });
-        self.classes[at].add(count, keep, &create)
+        let added = self.classes[at].add(count, keep, &create);
+        // A class that never had a key may have a spec that the device refuses.
+        self.classes.retain(|class| class.total + class.floor > 0);
+        added
     }
 
     /// Doubles the classes that ran dry and makes up for keys written off. Of the keys that lay

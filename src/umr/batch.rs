@@ -3,7 +3,7 @@
 
 use super::encoder::{HEADER_BLOCKS, within};
 use super::load::{Stream, change, check_size, load};
-use super::sender::{Post, Sender};
+use super::sender::{Sender, Sends};
 use super::{Check, Error, Request, Token, Update};
 use crate::mkey::{Mkey, State};
 use crate::mtt::{Entry, Patch, Table};
@@ -22,20 +22,22 @@ const STATED: Access = Access::LOCAL_WRITE.union(Access::REMOTE_READ).union(Acce
 ///
 /// Every request is `unsafe` for the same two reasons. The caller promises:
 ///
-/// - The key is not dropped, nor posted on another queue, until the request has ended or the
-///   batch has been dropped.
+/// - The key outlives the batch. If any of the batch was submitted, the key is neither dropped
+///   nor posted on another queue while its requests can still run: until their token has ended,
+///   and on a dead queue until [`shut_down`](super::Queue::shut_down) is `Ok`. After an error of
+///   [`post`](super::Queue::post), that token is [`everything`](super::Queue::everything).
 /// - The device and the key's holders may access the memory that the key names, with the key's
 ///   rights, until an invalidation of the key is done or the key is destroyed.
 #[derive(Debug)]
 #[must_use = "dropping a batch takes its requests back"]
-pub struct Batch<'q, Q: Post> {
+pub struct Batch<'q, Q: Sends> {
     pub(super) queue: &'q mut Q,
     pub(super) from: u64,
     /// Submit and wait when room runs out, instead of refusing.
     streaming: bool,
 }
 
-impl<'q, Q: Post> Batch<'q, Q> {
+impl<'q, Q: Sends> Batch<'q, Q> {
     #[inline(always)]
     pub(super) fn new(queue: &'q mut Q, streaming: bool) -> Self {
         Self { from: queue.sender().encoder.ring.head(), queue, streaming }
@@ -56,13 +58,13 @@ impl<'q, Q: Post> Batch<'q, Q> {
         access: Access,
     ) -> Result<Key, Error> {
         let (fence, old) = (self.queue.fence(false), key.state().get());
-        let (sender, blocks) = (self.queue.sender(), table.blocks());
+        let (sender, mode, blocks) = (self.queue.sender(), table.mode(), table.blocks());
         let new = old.next_tag().live(true).granting(access);
         // The usual case is told apart first, by the fewest tests that rule out every refusal.
         // It then has no call in it but the table's kernel, and its values stay in registers.
-        let usual = table.mode() != Mode::Mtt
+        let usual = mode != Mode::Mtt
             && !access.intersects(State::RARE)
-            && old.is_plain_and_free(table.mode())
+            && old.is_plain_and_free(mode)
             && key.belongs_to(sender.nic.device())
             && table.entries().wrapping_sub(1) < key.capacity()
             && table.page_shift().is_none_or(|shift| shift == key.spec().page_shift)
@@ -77,7 +79,7 @@ impl<'q, Q: Post> Batch<'q, Q> {
             }
             sender
                 .encoder
-                .append_inline(request.fence(fence), table)
+                .append_inline(request.fence(fence), table, mode, blocks)
                 .inspect_err(|_| sender.unrecord())?;
         } else {
             // SAFETY: the caller's promise.
@@ -270,7 +272,7 @@ impl<'q, Q: Post> Batch<'q, Q> {
     }
 }
 
-impl<Q: Post> Drop for Batch<'_, Q> {
+impl<Q: Sends> Drop for Batch<'_, Q> {
     #[inline(always)]
     fn drop(&mut self) {
         self.queue.sender().abort();

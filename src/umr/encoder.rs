@@ -137,7 +137,7 @@ impl<'ring> Encoder<'ring> {
             return Err(mtt::Error::Empty.into());
         }
         within("the inline table's size in blocks", blocks, self.limits.inline_blocks)?;
-        self.append_inline(request, table)
+        self.append_inline(request, table, mode, blocks)
     }
 
     /// Whether a table of `blocks` goes inline, and into the ring with no more ado.
@@ -147,14 +147,16 @@ impl<'ring> Encoder<'ring> {
         blocks <= self.limits.inline_blocks && self.ring.is_clear(HEADER_BLOCKS + blocks)
     }
 
-    /// As `push_inline`, for a request and a size that are known to be allowed.
+    /// As `push_inline`, for a request, a mode and a size that are known to be allowed. The table
+    /// is not asked for them again, as it need not answer alike.
     #[inline(always)]
     pub(super) fn append_inline(
         &mut self,
         request: Request,
         table: impl Table,
+        mode: Mode,
+        blocks: usize,
     ) -> Result<(), Error> {
-        let (mode, blocks) = (table.mode(), table.blocks());
         let size = Size::blocks(HEADER_BLOCKS + blocks);
         self.append_umr(
             request,

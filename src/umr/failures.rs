@@ -48,8 +48,8 @@ impl Failures {
 
     #[cold]
     fn search(&self, positions: Range<u64>, key_index: Option<u32>) -> Result<(), Error> {
-        let [first, end] =
-            [positions.start, positions.end].map(|at| self.noted.partition_point(|noted| noted.0 < at));
+        let [first, end] = [positions.start, positions.end]
+            .map(|at| self.noted.partition_point(|noted| noted.0 < at));
         let mut failures = self.noted.range(first..end).map(|&(_, key, verdict)| (key, verdict));
         match failures.find(|(key, _)| key_index.is_none_or(|index| index == key.index())) {
             Some((key, Some(completion))) => Err(Error::Failed { key, completion }),

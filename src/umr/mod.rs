@@ -61,6 +61,8 @@ mod verbs;
 pub use verbs::VerbsRequest;
 
 #[cfg(feature = "std")]
+pub(crate) use encoder::within;
+#[cfg(feature = "std")]
 pub use {
     batch::Batch,
     completions::CompletionQueue,
@@ -71,5 +73,3 @@ pub use {
     sender::Sends,
     token::Token,
 };
-#[cfg(feature = "std")]
-pub(crate) use {encoder::within, sender::Post};

@@ -5,6 +5,7 @@
 //! might accept an offset and ignore it.
 #![allow(unsafe_code)]
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -60,13 +61,12 @@ enum Feature {
     Holes,
 }
 
-/// The fields drop in this order: the QPs, then the keys, then the memory.
 struct Trial {
     queue: Queue,
     peer: Loopback,
-    /// The key under test, and one that is never enabled. A QP that may still run leaks them.
+    /// The key under test, and one that is never enabled.
     keys: Option<(Mkey, Mkey)>,
-    memory: PinnedMemory,
+    memory: ManuallyDrop<PinnedMemory>,
     mode: Mode,
     feature: Feature,
     shift: u8,
@@ -99,6 +99,7 @@ impl Trial {
             Err(Error::Device(_)) if mode != Mode::Klm && feature == Feature::Load => None,
             key => Some((key?, Mkey::new(device, KeySpec::klm(1))?)),
         };
+        let memory = ManuallyDrop::new(memory);
         Ok(Self { queue, peer, keys, memory, mode, feature, shift, quarter, config })
     }
 
@@ -188,8 +189,10 @@ impl Trial {
 
 impl Drop for Trial {
     fn drop(&mut self) {
-        if self.queue.shut_down().is_err() {
-            std::mem::forget(self.keys.take());
+        let keys = self.keys.take();
+        if keys.is_none_or(|(key, hole)| self.queue.dismantle(key, hole).is_ok()) {
+            // SAFETY: no key reaches it, and it is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.memory) };
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The dedicated UMR queue.
 #![allow(unsafe_code)]
 
+use std::mem::ManuallyDrop;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -10,6 +11,7 @@ use super::qp::OwnQp;
 use super::recovery::Stall;
 use super::sender::{Post, Sender};
 use super::{Batch, Error, Nic, Token};
+use crate::mkey::Mkey;
 use crate::wire::{
     BLOCK_BYTES, Completion, CqeOpcode, Fence, KeySpec, MAX_TABLE_BLOCKS, MAX_WQE_BLOCKS,
 };
@@ -65,7 +67,8 @@ pub struct QueueStats {
 /// A request ends as done, [failed](Error::Failed) or [unknown](Error::Unknown). When one fails
 /// the queue recovers by itself, inside whichever call finds out: the later requests on that key,
 /// and on keys built on it, fail too and leave their keys free, and the rest run again, once each
-/// and in order. Only that recovery allocates or calls the firmware.
+/// and in order. Only that recovery allocates, calls the firmware, or waits unasked: for the QP to
+/// drain, up to the [timeout](QueueConfig::timeout).
 ///
 /// ```
 /// # #[cfg(feature = "sim")] {
@@ -194,6 +197,17 @@ impl Queue {
         self.sender.abort();
         self.sender.encoder.ring.close();
         Ok(self.qp.destroy()?)
+    }
+
+    /// Shuts down, and destroys the queue's one key and then the key that its holes name. `Ok`
+    /// confirms that the key's memory is out of reach; otherwise what is left is leaked.
+    pub(crate) fn dismantle(&mut self, key: Mkey, hole: Mkey) -> Result<(), Error> {
+        let (key, hole) = (ManuallyDrop::new(key), ManuallyDrop::new(hole));
+        self.shut_down()?;
+        ManuallyDrop::into_inner(key).destroy()?;
+        // Only now may the hole's index be given out again.
+        drop(ManuallyDrop::into_inner(hole));
+        Ok(())
     }
 
     /// Whether the queue has been shut down, by its owner or by a recovery that failed.

@@ -12,8 +12,8 @@ use crate::mkey::{State, StateCell};
 use crate::mtt::Table;
 use crate::wire::Fence;
 
-/// How a kind of queue orders, submits and waits. Unnameable outside, which seals it.
-pub trait Post {
+/// How a kind of queue orders, submits and waits.
+pub(crate) trait Post {
     /// The queue's ring and staging.
     fn sender(&mut self) -> &mut Sender;
 
@@ -31,6 +31,17 @@ pub trait Post {
 }
 
 /// A queue that takes batches: a [`Queue`](super::Queue) or a [`DataQueue`](super::DataQueue).
+///
+/// Its workings stay private, or safe code could give one queue another's ring:
+///
+/// ```compile_fail,E0624
+/// use mlx5_umr::umr::Sends;
+///
+/// fn swap(a: &mut impl Sends, b: &mut impl Sends) {
+///     std::mem::swap(a.sender(), b.sender());
+/// }
+/// ```
+#[expect(private_bounds, reason = "it seals the trait")]
 pub trait Sends: Post + Sized {
     /// Opens a batch that never waits, for code that serves both.
     #[inline(always)]
@@ -46,7 +57,7 @@ pub(super) struct Checkpoint(Mark, usize);
 
 /// The sending half of a queue.
 #[derive(Debug)]
-pub struct Sender {
+pub(crate) struct Sender {
     pub(super) encoder: Encoder<'static>,
     pub(super) staging: Staging,
     pub(super) nic: Nic,
