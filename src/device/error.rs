@@ -23,6 +23,12 @@ pub enum Error {
         /// The size that was asked for.
         bytes: u64,
     },
+    /// Memory was asked for with an impossible alignment.
+    #[error("an alignment is a power of two, not {align}")]
+    Alignment {
+        /// The alignment that was asked for.
+        align: usize,
+    },
     /// Memory could not be pinned.
     #[error(
         "cannot pin {bytes} bytes: raise the locked-memory limit (`ulimit -l`, or LimitMEMLOCK \

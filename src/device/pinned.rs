@@ -30,7 +30,9 @@ impl PinnedMemory {
         align: usize,
         access: Access,
     ) -> Result<Self, Error> {
-        let align = align.checked_next_power_of_two().unwrap_or(usize::MAX);
+        if !align.is_power_of_two() {
+            return Err(Error::Alignment { align });
+        }
         let map = MmapOptions::new()
             .len(len.saturating_add(align - 1))
             .no_reserve_swap()
@@ -45,17 +47,20 @@ impl PinnedMemory {
     }
 
     /// The memory. Whoever reads or writes it must know that the device is not doing so.
+    #[inline]
     pub fn as_ptr(&self) -> NonNull<[u8]> {
         let start = self.map.as_mut_ptr().wrapping_add(self.offset);
         NonNull::slice_from_raw_parts(NonNull::new(start).expect("mappings are not null"), self.len)
     }
 
     /// The address of the first byte within [`key`](Self::key).
+    #[inline]
     pub fn addr(&self) -> u64 {
         (self.map.as_ptr().addr() + self.offset) as u64
     }
 
     /// The region's lkey and rkey; 0 once it is unpinned.
+    #[inline]
     pub fn key(&self) -> Key {
         self.pinning.map_or(Key(0), |pinning| pinning.key)
     }

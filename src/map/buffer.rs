@@ -120,7 +120,8 @@ impl Buffer {
     /// The contents, unless the memory is foreign.
     pub fn bytes(&self) -> Option<&[u8]> {
         // SAFETY: the range is ours alone. While a peer may write it, it is in a mapper or an
-        // arena, which then hands out no reference to it.
+        // arena, which then hands out no reference to it. Our own QPs reach it only by requests
+        // that are `unsafe` to post.
         self.host().map(|bytes| unsafe { bytes.as_ref() })
     }
 

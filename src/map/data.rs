@@ -137,8 +137,8 @@ impl Mapper {
 
 /// Maps, unmaps and transfers that go to a data QP under one doorbell, or not at all.
 ///
-/// If the batch is dropped, its mappings fail with [`Error::Aborted`], and its unmappings go to
-/// the dedicated queue.
+/// If the batch is dropped, the mappings that needed a UMR fail with [`Error::Aborted`], and its
+/// unmappings go to the dedicated queue.
 #[derive(Debug)]
 #[must_use = "dropping a batch takes its requests back"]
 pub struct MapBatch<'m> {
@@ -332,7 +332,7 @@ impl Drop for Open<'_> {
                 (Posted::Staged(_), Phase::Mapped) => {
                     slot.posted = Posted::Ended;
                     slot.fail(Error::Aborted);
-                    slot.keys.drain(|key| self.ledger.pool.give(key));
+                    slot.keys.drain(&mut self.ledger.spare_nests, |key| self.ledger.pool.give(key));
                 }
                 (Posted::Staged(_), _) => self.ledger.clean(index),
                 // Only its invalidation was in the batch.

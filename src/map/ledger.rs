@@ -10,7 +10,7 @@ use super::bounce::{self, Bounce};
 use super::buffer::device_id;
 use super::options::REMOTE;
 use super::plan::Node;
-use super::slot::{Holder, Inbox, Keys, Nest, Phase, Posted, Slot, Ticket};
+use super::slot::{Holder, Inbox, Keys, Phase, Posted, Slot, Ticket};
 use super::{Counters, Direction, Error, Format, Mapping, Options, Plan, Planner, Scatter, Window};
 use crate::mkey::{Mkey, Pool};
 use crate::mtt::{Extent, Klms, Ksms, Pages, Repeat, Sge, Strand, Table};
@@ -56,6 +56,7 @@ pub(super) struct Ledger {
     pub slots: Vec<Slot>,
     pub vacant: Vec<usize>,
     pub pool: Pool,
+    pub spare_nests: Vec<Keys>,
     pub planner: Planner,
     pub counters: Counters,
     pub inbox: Arc<Inbox>,
@@ -78,6 +79,7 @@ impl Ledger {
             slots,
             vacant,
             pool,
+            spare_nests: Vec::new(),
             planner,
             counters,
             inbox,
@@ -144,11 +146,14 @@ impl Ledger {
             0 => Ok(Keys::None),
             1 => take(&mut self.pool, plan.key_spec()).map(Keys::One),
             _ => {
-                let mut keys = Vec::with_capacity(plan.keys);
+                let mut nest = match self.spare_nests.pop() {
+                    Some(Keys::Nested(nest)) => nest,
+                    _ => Box::default(),
+                };
                 let taken = self.planner.nodes.iter().try_for_each(|node| {
-                    take(&mut self.pool, node.key_spec()).map(|key| keys.push(key))
+                    take(&mut self.pool, node.key_spec()).map(|key| nest.0.push(key))
                 });
-                let keys = Keys::Nested(Box::new(Nest(keys)));
+                let keys = Keys::Nested(nest);
                 if let Err(error) = taken {
                     self.give_back(keys);
                     return Err(error);
@@ -160,7 +165,7 @@ impl Ledger {
 
     /// Returns keys that are free to the pool.
     pub fn give_back(&mut self, mut keys: Keys) {
-        keys.drain(|key| self.pool.give(key));
+        keys.drain(&mut self.spare_nests, |key| self.pool.give(key));
     }
 
     /// Adds the UMRs for the last plan to `batch`: all of them or, unless the batch has had to
@@ -300,7 +305,7 @@ impl Ledger {
     #[inline(always)]
     pub fn clean(&mut self, index: usize) {
         let slot = &mut self.slots[index];
-        slot.keys.drain(|key| self.pool.give(key));
+        slot.keys.drain(&mut self.spare_nests, |key| self.pool.give(key));
         (slot.phase, slot.posted) = (Phase::Clean, Posted::Ended);
         if slot.holder == Holder::Nobody {
             self.free(index);

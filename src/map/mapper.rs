@@ -19,8 +19,11 @@ use crate::wire::{Access, KeySpec};
 /// them. One for each thread: it has its own queue and its own pool of keys, and takes no lock.
 ///
 /// Once it has seen its working set, mapping, unmapping and polling allocate nothing and call
-/// neither kernel nor firmware; a key of keys aside, which allocates. Dropping it destroys its
-/// keys; buffers whose keys the device will not destroy are leaked.
+/// neither kernel nor firmware.
+///
+/// Dropping it destroys its keys and frees its buffers. It leaks those that the device may still
+/// reach: where it will not destroy a key, or where a request on a data QP is not known to have
+/// ended, so call [`completed`](Self::completed) or [`died`](Self::died) first.
 ///
 /// # Panics
 ///

@@ -261,7 +261,7 @@ impl Mapper {
         // A WQE that outlived its key would change the next key to get that index.
         let safe = !self.queue.is_dead() || self.queue.shut_down().is_ok();
         let (slot, mut gone) = (&mut self.ledger.slots[index], safe);
-        slot.keys.drain(|key| {
+        slot.keys.drain(&mut self.ledger.spare_nests, |key| {
             self.ledger.pool.write_off(&key);
             if safe { gone &= key.destroy().is_ok() } else { std::mem::forget(key) }
         });

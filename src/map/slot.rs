@@ -63,6 +63,20 @@ impl Inbox {
     }
 }
 
+/// Where a mapping is in its life.
+///
+/// | From | To | When |
+/// |---|---|---|
+/// | `Mapped` | `Revoking` | it is unmapped, and the invalidation can be posted at once |
+/// | `Mapped` | `Dirty` | it is unmapped, dropped or its QP dies, and the invalidation queues up |
+/// | `Mapped` | `Blocked` | the same, while its registration on a data QP has not ended |
+/// | `Mapped` | `Clean` | the peer has invalidated it, or it has no key of ours |
+/// | `Blocked` | `Dirty` | that registration ends |
+/// | `Dirty` | `Revoking` | a flush |
+/// | `Revoking` | `Clean` | the invalidation is confirmed |
+/// | `Revoking` | `Dirty` | it fails for the first time, or its batch is dropped |
+/// | `Revoking`, `Dirty` | `Clean`, `Lost` | it fails again or cannot be posted: the keys are destroyed, or not |
+/// | `Clean` | `Vacant` | its list is reclaimed, or nobody waits for it |
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Phase {
     /// Not in use.
@@ -111,7 +125,7 @@ pub(super) enum Keys {
 }
 
 /// A key of keys, children first. It is boxed to keep `Keys` in two registers.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Nest(pub Vec<Mkey>);
 
 impl Keys {
@@ -125,19 +139,20 @@ impl Keys {
         }
     }
 
-    /// Takes those keys, one by one.
+    /// Takes those keys, one by one. A nest goes to `spare` for the next key of keys.
     #[inline(always)]
-    pub fn drain(&mut self, mut take: impl FnMut(Mkey)) {
+    pub fn drain(&mut self, spare: &mut Vec<Keys>, mut take: impl FnMut(Mkey)) {
         match std::mem::take(self) {
             Self::One(key) => take(key),
-            other => other.drain_nested(&mut take),
+            other => other.drain_nested(spare, &mut take),
         }
     }
 
     #[cold]
-    fn drain_nested(self, take: &mut dyn FnMut(Mkey)) {
-        if let Self::Nested(nest) = self {
-            nest.0.into_iter().for_each(take);
+    fn drain_nested(mut self, spare: &mut Vec<Keys>, take: &mut dyn FnMut(Mkey)) {
+        if let Self::Nested(nest) = &mut self {
+            nest.0.drain(..).for_each(take);
+            spare.push(self);
         }
     }
 }

@@ -15,6 +15,7 @@ use crate::wire::{Access, Key, KeySpec, Mode};
 pub struct Mkey(Arc<Inner>);
 
 /// On the heap, so that an open batch can still take back a change after the key has moved.
+/// The `Arc` is never cloned: unlike a `Box`, moving it leaves other pointers valid.
 #[derive(Debug)]
 struct Inner {
     state: StateCell,

@@ -206,17 +206,22 @@ impl<'a> Pages<'a> {
         let page_bytes = 1 << self.shift;
         while !out.is_empty() {
             let end = self.rest[0].addr + self.rest[0].len;
-            let pages = end.saturating_sub(self.next_page).div_ceil(page_bytes);
+            let pages = end
+                .checked_sub(self.next_page)
+                .and_then(|rest| rest.checked_sub(1))
+                .map_or(0, |last| (last >> self.shift) + 1);
             let (run, later) = out.split_at_mut(pages.min(out.len() as u64) as usize);
+            let mut page = self.next_page;
             for mtt in run {
-                *mtt = Mtt::new(self.next_page);
-                self.next_page = self.next_page.wrapping_add(page_bytes);
+                *mtt = Mtt::new(page);
+                page = page.wrapping_add(page_bytes);
             }
+            self.next_page = page;
             // A page that wraps to 0 was the last of its fragment too.
             let used_up = self.next_page >= end || self.next_page == 0;
             if let (true, [_, next, ..]) = (used_up, self.rest) {
-                let first_page = next.addr.checked_next_multiple_of(page_bytes);
-                self.next_page = first_page.unwrap_or(u64::MAX);
+                let first_page = next.addr.checked_add(page_bytes - 1);
+                self.next_page = first_page.map_or(u64::MAX, |addr| addr & !(page_bytes - 1));
                 self.rest = &self.rest[1..];
             }
             out = later;

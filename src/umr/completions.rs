@@ -4,7 +4,7 @@
 use std::ptr::NonNull;
 use std::time::Instant;
 
-use super::doorbell;
+use super::{Encoder, doorbell};
 use crate::device::RawCompletionQueue;
 use crate::wire::{Completion, Cqe, CqeOpcode};
 
@@ -34,8 +34,10 @@ impl CompletionQueue {
     #[inline]
     pub fn poll(&mut self) -> Option<Completion> {
         self.opcode(0)?;
-        // SAFETY: `opcode` has just seen it.
-        let completion = unsafe { self.read(0) }.parse();
+        // The owner bit vouches for the rest only if it is read first.
+        doorbell::from_device();
+        // SAFETY: the slot is ours until the record moves past it, and any bytes are a `Cqe`.
+        let completion = unsafe { self.cqe(0).as_ref() }.parse();
         self.consume(1);
         Some(completion)
     }
@@ -45,17 +47,27 @@ impl CompletionQueue {
         self.opcode(0).is_none()
     }
 
-    /// Takes all the successes that come next, if the last is of `qpn` and `accept` takes its WQE
-    /// counter. That one speaks for the others, so one barrier and one decoding serve them all.
+    /// Takes the successes that come next, as far as they name outstanding WQEs of `encoder`, and
+    /// frees those. The last speaks for the others, and one barrier serves them all.
     #[inline(always)]
-    pub(super) fn poll_successes(&mut self, qpn: u32, accept: impl FnOnce(u16) -> bool) {
-        let mut count = 0;
-        while self.opcode(count) == Some(CqeOpcode::Requester.into()) {
-            count += 1;
+    pub(super) fn poll_successes(&mut self, encoder: &mut Encoder<'_>) {
+        let mut written = 0;
+        while self.opcode(written) == Some(CqeOpcode::Requester.into()) {
+            written += 1;
         }
-        // SAFETY: `opcode` has just seen it.
-        let last = count.checked_sub(1).map(|ahead| unsafe { self.read(ahead) });
-        if last.is_some_and(|cqe| cqe.qpn() == qpn && accept(cqe.wqe_counter.get())) {
+        // The owner bits vouch for the rest only if they are read first.
+        doorbell::from_device();
+        let (mut count, mut counter) = (0, 0);
+        while count < written {
+            // SAFETY: the slot is ours until the record moves past it, and any bytes are a `Cqe`.
+            let cqe = unsafe { self.cqe(count).as_ref() };
+            if cqe.qpn() != encoder.qpn || encoder.ring.outstanding(cqe.wqe_counter.get()).is_none()
+            {
+                break;
+            }
+            (count, counter) = (count + 1, cqe.wqe_counter.get());
+        }
+        if count > 0 && encoder.complete(counter) {
             self.consume(count);
         }
     }
@@ -78,17 +90,6 @@ impl CompletionQueue {
         let odd_lap = self.consumed.wrapping_add(ahead) & self.raw.entries != 0;
         let written = op_own >> 4 != CqeOpcode::Invalid.into() && (op_own & 1 == 1) == odd_lap;
         written.then_some(op_own >> 4)
-    }
-
-    /// # Safety
-    ///
-    /// `opcode` has said that the device has written this CQE.
-    #[inline(always)]
-    unsafe fn read(&self, ahead: u32) -> &Cqe {
-        // The owner bit vouches for the rest only if it is read first.
-        doorbell::from_device();
-        // SAFETY: the slot is ours until the record moves past it, and any bytes are a `Cqe`.
-        unsafe { self.cqe(ahead).as_ref() }
     }
 
     #[inline(always)]

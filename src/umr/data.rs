@@ -142,7 +142,8 @@ impl Batch<'_, DataQueue> {
     ///
     /// # Safety
     ///
-    /// The device may access the transfer's memory until it has completed.
+    /// The device may access the transfer's memory until it has completed, so no slice of it is in
+    /// use meanwhile.
     #[inline]
     pub unsafe fn transfer(&mut self, transfer: Transfer) -> Result<(), Error> {
         self.queue.sender.encoder.push_transfer(transfer)

@@ -172,6 +172,7 @@ impl<'ring> Encoder<'ring> {
     ///
     /// The first chunk is refused if a later one would be, unless the fault is in an entry. After
     /// an error other than [`Error::Full`] the update cannot go on.
+    #[inline(always)]
     pub fn push_chunk<T: Table>(
         &mut self,
         update: &mut Update<T>,
@@ -197,12 +198,20 @@ impl<'ring> Encoder<'ring> {
 
         let request = update.chunk_request(blocks);
         let size = Size::octowords(HEADER_BLOCKS * BLOCK_OCTOWORDS + 1);
-        self.append_umr(request, size, UmrFlags::empty(), Some((mode, blocks)), |out| {
-            update.table.fill(&mut staged.blocks[..blocks])?;
-            let pointer = DataSegment::new(staged.addr, (blocks * BLOCK_BYTES) as u32, staged.lkey);
-            out[0].0[..OCTOWORD_BYTES].copy_from_slice(pointer.as_bytes());
-            Ok(update.table.len_bytes())
-        })?;
+        self.append_umr(
+            request,
+            size,
+            UmrFlags::empty(),
+            Some((mode, blocks)),
+            #[inline(always)]
+            |out| {
+                update.table.fill(&mut staged.blocks[..blocks])?;
+                let pointer =
+                    DataSegment::new(staged.addr, (blocks * BLOCK_BYTES) as u32, staged.lkey);
+                out[0].0[..OCTOWORD_BYTES].copy_from_slice(pointer.as_bytes());
+                Ok(update.table.len_bytes())
+            },
+        )?;
         update.sent_blocks += blocks;
         Ok(())
     }
@@ -331,6 +340,7 @@ impl<'ring> Encoder<'ring> {
     }
 
     /// The present state, for [`rewind`](Self::rewind).
+    #[inline]
     pub fn mark(&self) -> Mark {
         self.ring.mark()
     }

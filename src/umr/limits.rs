@@ -42,6 +42,7 @@ impl Limits {
         if refused != 0 {
             return Err(self.refusal(refused));
         }
+        super::encoder::within("the PD number", request.pd as usize, 0xff_ffff)?;
         // Linux masks a page shift of 0 into KLM keys, which have no pages.
         let (shift, min) = (request.page_shift, self.caps.min_page_shift);
         let has_pages = matches!(mode, Some(Mode::Mtt | Mode::Ksm));

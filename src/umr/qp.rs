@@ -47,7 +47,9 @@ impl OwnQp {
         if self.cq.is_empty() {
             self.device.progress();
         }
-        self.cq.poll_successes(self.qpn, |counter| encoder.complete(counter));
+        if !self.cq.is_empty() {
+            self.cq.poll_successes(encoder);
+        }
         self.cq.poll()
     }
 

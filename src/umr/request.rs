@@ -44,6 +44,7 @@ pub struct Request {
     pub(super) page_shift: u8,
     /// With `Mask::LEN`, `None` stands for the table's length.
     pub(super) len: Option<u64>,
+    pub(super) pd: u32,
     tag: u8,
     access: Access,
     mkc_flags: u32,
@@ -63,6 +64,7 @@ impl Request {
             start: 0,
             page_shift: 0,
             len: None,
+            pd: 0,
             tag: key.tag(),
             access: Access::empty(),
             mkc_flags: 0,
@@ -157,7 +159,7 @@ impl Request {
     /// Moves the key to another PD (24 bits). Needs the privilege.
     #[inline]
     pub fn pd(self, pd: u32) -> Self {
-        Self { flags_pd: self.flags_pd & !0xff_ffff | pd & 0xff_ffff, ..self }.masking(Mask::PD)
+        Self { pd, ..self }.masking(Mask::PD)
     }
 
     /// Grants `granted`, and takes away the other rights in `among`.
@@ -271,14 +273,14 @@ impl Request {
         }
     }
 
-    /// The key context, but for the length. No mask bit covers the mode; like Linux's fast registration we write it
-    /// all the same, so that a WQE says how to read its own table.
+    /// The key context, but for the length. No mask bit covers the mode; like Linux's fast
+    /// registration we write it all the same, so that a WQE says how to read its own table.
     #[inline(always)]
     pub(super) fn context(&self, mode: Option<Mode>) -> MkeyContext {
         let mut mkc = MkeyContext {
             flags: self.mkc_flags.into(),
             qpn_tag: (MkeyContext::UNBOUND << 8 | u32::from(self.tag)).into(),
-            flags_pd: self.flags_pd.into(),
+            flags_pd: (self.flags_pd | self.pd).into(),
             start_addr: self.start.into(),
             page_size: u32::from(self.page_shift).into(),
             ..MkeyContext::default()

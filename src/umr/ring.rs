@@ -25,6 +25,7 @@ pub struct Mark {
 
 /// A control segment that says only whether the WQE before the next was a UMR.
 fn stand_in(opcode: Opcode) -> NonNull<CtrlSegment> {
+    // The opcode is byte 3, and a UMR's is 0x25.
     static SEGMENTS: [[u8; 16]; 2] = [[0; 16], [0, 0, 0, 0x25, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]];
     NonNull::from(&SEGMENTS[usize::from(opcode == Opcode::Umr)]).cast()
 }
@@ -210,8 +211,11 @@ impl<'a> Ring<'a> {
     /// The same for writing, if the WQE is not published.
     #[inline(always)]
     pub fn unpublished_last(&mut self) -> Option<&mut CtrlSegment> {
+        if self.head == self.published {
+            return None;
+        }
         // SAFETY: then it is in the ring, and the device has not been told of it.
-        (self.head != self.published).then(|| unsafe { self.last.as_mut() })
+        Some(unsafe { self.last.as_mut() })
     }
 
     #[inline]
@@ -240,12 +244,17 @@ impl<'a> Ring<'a> {
         position + self.ctrl(position).blocks().max(1) as u64
     }
 
-    /// The position of the outstanding WQE that has this producer index.
+    /// The position of the outstanding block that has this producer index.
+    #[inline]
+    pub fn outstanding(&self, index: u16) -> Option<u64> {
+        let position = self.tail + u64::from(index.wrapping_sub(self.index(self.tail)));
+        (position < self.published).then_some(position)
+    }
+
+    /// The same, if a WQE starts there.
     #[inline]
     pub fn find(&self, index: u16) -> Option<u64> {
-        let position = self.tail + u64::from(index.wrapping_sub(self.index(self.tail)));
-        let outstanding = position < self.published && !self.closed;
-        (outstanding && self.ctrl(position).index() == index).then_some(position)
+        self.outstanding(index).filter(|&at| !self.closed && self.ctrl(at).index() == index)
     }
 
     /// Notes that the device is about to be told of everything appended.
@@ -260,6 +269,7 @@ impl<'a> Ring<'a> {
         self.tail = position.min(self.published).max(self.tail);
     }
 
+    #[inline]
     pub fn mark(&self) -> Mark {
         let offset = self.last.addr().get().wrapping_sub(self.base.addr().get());
         let after_umr = self.last().opcode() == Opcode::Umr;

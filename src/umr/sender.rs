@@ -114,6 +114,7 @@ impl Sender {
     }
 
     /// Appends the next chunk of `update`, if the ring and the staging have room.
+    #[inline(always)]
     pub(super) fn push_chunk<T: Table>(
         &mut self,
         update: &mut Update<T>,
@@ -137,6 +138,7 @@ impl Sender {
         self.encoder.publish()
     }
 
+    #[inline]
     pub(super) fn checkpoint(&self) -> Checkpoint {
         Checkpoint(self.encoder.mark(), self.undo.len())
     }

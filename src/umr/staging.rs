@@ -42,6 +42,7 @@ impl Buffer {
     }
 
     /// The first free run of at least `units`.
+    #[inline(always)]
     fn free_run(&self, units: usize) -> Option<Range<usize>> {
         let runs = match (self.leases.front(), self.leases.back()) {
             (Some(oldest), Some(newest)) if newest.units.end > oldest.units.start => {
@@ -50,10 +51,12 @@ impl Buffer {
             (Some(oldest), Some(newest)) => [newest.units.end..oldest.units.start, 0..0],
             _ => [0..self.units, 0..0],
         };
-        runs.into_iter().find(|run| run.len() >= units)
+        let [first, second] = runs;
+        Some(if first.len() >= units { first } else { second }).filter(|run| run.len() >= units)
     }
 
     /// Finds room for a chunk: its first unit and its size in blocks.
+    #[inline(always)]
     fn find(&mut self, want: Want, tail: u64) -> Option<(usize, usize)> {
         while self.leases.front().is_some_and(|lease| lease.until <= tail) {
             self.leases.pop_front();
@@ -68,6 +71,7 @@ impl Buffer {
         Some((run.start, (units * UNIT_BLOCKS).min(want.blocks).min(want.max_chunk_blocks)))
     }
 
+    #[inline(always)]
     fn lend(&mut self, (unit, blocks): (usize, usize), until: u64) -> Staged<'_> {
         self.leases.push_back(Lease { units: unit..unit + blocks.div_ceil(UNIT_BLOCKS), until });
         let addr = self.memory.addr() + (unit * TABLE_ALIGN) as u64;
@@ -76,6 +80,7 @@ impl Buffer {
         Staged { blocks, addr, lkey: self.memory.key() }
     }
 
+    #[inline(always)]
     fn blocks(&self, first: usize, count: usize) -> NonNull<[Block]> {
         assert!(first + count <= self.units * UNIT_BLOCKS);
         // SAFETY: within the memory, as just checked.
@@ -154,6 +159,7 @@ impl Staging {
     }
 
     /// Lends memory for up to `blocks` of a table, until the ring's tail reaches `until`.
+    #[inline(always)]
     pub fn lend(
         &mut self,
         blocks: usize,

@@ -30,7 +30,7 @@ impl<T: Table> Update<T> {
     }
 
     /// The request for the next `blocks` of the table.
-    #[inline]
+    #[inline(always)]
     pub(super) fn chunk_request(&self, blocks: usize) -> Request {
         let mut request = self.request;
         if self.sent_blocks > 0 {

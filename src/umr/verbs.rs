@@ -12,8 +12,6 @@
 
 use std::ptr::NonNull;
 
-use zerocopy::FromZeros;
-
 use super::data::Port;
 use super::encoder::{HEADER_BLOCKS, POINTER_BLOCKS, within};
 use super::ring::WQE_BLOCKS;
@@ -42,6 +40,8 @@ pub(super) struct VerbsQp {
     pub credits: usize,
     wr_id: u64,
     after_umr: bool,
+    /// For a WQE that wraps.
+    scratch: Box<[Block; WQE_BLOCKS]>,
 }
 
 // SAFETY: verbs objects are tied to no thread, and the ring is ours.
@@ -98,8 +98,15 @@ impl DataQueue {
         }
 
         let ring = NonNull::from(Box::leak(vec![Block::ZERO; raw.ring.len()].into_boxed_slice()));
-        let port =
-            VerbsQp { qp, raw_qp, ring, credits: credits as usize, wr_id: 0, after_umr: false };
+        let port = VerbsQp {
+            qp,
+            raw_qp,
+            ring,
+            credits: credits as usize,
+            wr_id: 0,
+            after_umr: false,
+            scratch: Box::new([Block::ZERO; WQE_BLOCKS]),
+        };
         // SAFETY: the ring is freed only with the port, which the encoder does not outlive.
         let mut encoder = unsafe { Encoder::from_raw(ring, raw.qpn, 0, nic.capabilities()) }?;
         let limits = &mut encoder.limits;
@@ -145,6 +152,15 @@ impl Batch<'_, DataQueue> {
 }
 
 impl VerbsQp {
+    fn check_credits(&self, encoder: &Encoder<'_>, requests: usize) -> Result<(), Error> {
+        let ring = &encoder.ring;
+        let needed = ring.wqes(ring.published()..ring.head()).count() + requests;
+        if needed > self.credits && ring.tail() < ring.published() {
+            return Err(Error::Full { what: "requests", needed, free: self.credits });
+        }
+        within("the number of requests in a batch", needed, self.credits)
+    }
+
     pub fn submit(
         &mut self,
         sender: &mut Sender,
@@ -152,26 +168,26 @@ impl VerbsQp {
         build: &mut dyn FnMut(usize, *mut sys::ibv_qp_ex),
     ) -> Result<(), Error> {
         let ours = sender.encoder.ring.published()..sender.encoder.ring.head();
-        let needed = sender.encoder.ring.wqes(ours.clone()).count() + requests.len();
-        if needed == 0 {
+        // A WQE has at least a block, so mostly there is no need to count.
+        let at_most = (ours.end - ours.start) as usize + requests.len();
+        if at_most == 0 {
             return Ok(());
-        } else if needed > self.credits && sender.encoder.ring.tail() == ours.start {
-            return within("the number of requests in a batch", needed, self.credits);
-        } else if needed > self.credits {
-            return Err(Error::Full { what: "requests", needed, free: self.credits });
+        } else if at_most > self.credits {
+            self.check_credits(&sender.encoder, requests.len())?;
         }
         // Stand-ins, so that tokens and credits cover the caller's requests too.
         requests.iter().try_for_each(|_| sender.encoder.push_nop())?;
 
         let (ring, qp, mut after_umr) = (&sender.encoder.ring, self.qp.as_ptr(), self.after_umr);
-        let mut scratch = <[Block; WQE_BLOCKS]>::new_zeroed();
+        let mut needed = requests.len();
         // SAFETY: the QP is valid, each WQE fits a slot, and there is a credit for each.
         let errno = unsafe {
             sys::ibv_wr_start(qp);
             let open = AbortOnPanic(qp);
             for position in ring.wqes(ours) {
+                needed += 1;
                 ((*qp).wr_id, (*qp).wr_flags) = (self.wr_id, 0);
-                let wqe = ring.wqe(position, &mut scratch);
+                let wqe = ring.wqe(position, &mut self.scratch);
                 sys::mlx5dv_wr_raw_wqe(self.raw_qp.as_ptr(), wqe.as_ptr().cast());
                 after_umr = ring.ctrl(position).opcode() == Opcode::Umr;
             }

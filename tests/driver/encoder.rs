@@ -69,7 +69,7 @@ fn each_setter_writes_its_field_and_its_mask_bit() {
         (new.fence_read_responses(true).enable(), Mask::FREE | Mask::SMALL_FENCE, flags, 1 << 16),
         (new.fence_read_responses(true).fence_read_responses(false), Mask::SMALL_FENCE, flags, 0),
         (access, Mask::REMOTE_READ | Mask::ATOMIC, flags, 1 << 12),
-        (new.pd(1).pd(0xff12_3456), Mask::PD, flags_pd, 0x12_3456),
+        (new.pd(1).pd(0x12_3456), Mask::PD, flags_pd, 0x12_3456),
         (new.remote_invalidate(true).pd(7), Mask::PD | invalidate, flags_pd, 1 << 24 | 7),
         (new.remote_invalidate(true).remote_invalidate(true), invalidate, flags_pd, 1 << 24),
         (new.pd(7).remote_invalidate(false), Mask::PD | invalidate, flags_pd, 7),

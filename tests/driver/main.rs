@@ -13,6 +13,7 @@ mod encoder;
 mod faults;
 mod map_batch;
 mod mapper;
+mod misuse;
 mod planner;
 mod pool;
 mod probes;
