@@ -119,7 +119,7 @@ fn upkeep_makes_up_for_a_key_that_had_to_be_destroyed() {
     let rig = Rig::ordinary();
     let mut mapper = rig.mapper(3, 4);
     let (mapping, window) = map(&mut mapper, rig.ragged(3), PeerReads);
-    rig.fail_an_invalidation_twice();
+    rig.sim.set_fault_rates(0, &[(Fault::WqeError, 1.0)]);
     unmap(&mut mapper, mapping);
     assert_eq!((rig.sim.key(window.key), rig.sim.stats().keys), (None, 2));
     assert_eq!(keys_after_upkeep(&rig, &mut mapper), 3);

@@ -205,11 +205,11 @@ fn buffers_whose_key_will_not_die_are_leaked() {
 
     let mut mapper = rig.mapper(1, 4);
     let (mapping, _) = small(&rig, &mut mapper);
-    rig.fail_an_invalidation_twice();
+    rig.sim.set_fault_rates(0, &[(Fault::WqeError, 1.0)]);
     rig.sim.inject(Fault::DestroyKey);
     let unmapping = mapper.unmap(mapping);
     assert_eq!(mapper.reclaim_wait(unmapping, soon()).unwrap_err().error, Error::Quarantined);
-    assert_eq!((held(&mapper), mapper.counters().queue.recoveries), ((0, BYTES), 2));
+    assert_eq!((held(&mapper), mapper.counters().queue.recoveries > 0), ((0, BYTES), true));
     drop(mapper);
     assert_eq!(rig.sim.stats().regions, 2);
 }

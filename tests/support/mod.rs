@@ -11,7 +11,7 @@ use mlx5_umr::device::{Device, PinnedMemory};
 use mlx5_umr::map::{Buffer, Mapper, MapperConfig, Mapping, Options, Scatter, Window};
 use mlx5_umr::mkey::Mkey;
 use mlx5_umr::mtt::{Extent, Sge, Table};
-use mlx5_umr::sim::{Config, Fault, Sim};
+use mlx5_umr::sim::{Config, Sim};
 use mlx5_umr::umr::{self, Batch, CompletionQueue, DataQueue, Nic, Queue, QueueConfig, Token};
 use mlx5_umr::wire::{Access, Capabilities, Completion, Key, KeySpec};
 pub use spy::{Ring, Spy};
@@ -156,11 +156,6 @@ impl Rig {
     pub fn assert_window(&self, window: Window, expected: &[u8]) {
         assert_eq!(window.len, expected.len() as u64);
         self.assert_maps(window.key, window.addr, expected);
-    }
-
-    /// Fails the next WQE and its retry, which follows the two NOPs that take its place.
-    pub fn fail_an_invalidation_twice(&self) {
-        [0, 3].into_iter().for_each(|after| self.sim.inject_after(after, Fault::WqeError));
     }
 
     /// The rules that the model has seen broken, which are then forgotten.
