@@ -81,7 +81,7 @@ impl Stack {
             }
         }
         match end {
-            End::Ring => _ = batch.ring().unwrap(),
+            End::Ring => _ = host.judge(batch.ring()),
             End::RingUnsignalled => _ = batch.ring_unsignalled().unwrap(),
             End::Drop => {}
         }
