@@ -28,6 +28,9 @@ struct mlx5dv_mr_interleaved;
 // For `mlx5_umr_key_create`: a peer may invalidate the key by a send with invalidate.
 #define MLX5_UMR_KEY_REMOTE_INVALIDATE 1
 
+// For `mlx5_umr_queue_post`: asks for no CQE. Waiting for the token asks for one then.
+#define MLX5_UMR_POST_UNSIGNALLED 1
+
 // Makes a free key live over `list`, as `mlx5dv_wr_mr_list` does.
 #define MLX5_UMR_OP_LIST 1
 
@@ -37,9 +40,6 @@ struct mlx5dv_mr_interleaved;
 
 // Makes a key free, whatever its state.
 #define MLX5_UMR_OP_INVALIDATE 3
-
-// For `mlx5_umr_queue_post`: asks for no CQE. Waiting for the token asks for one then.
-#define MLX5_UMR_POST_UNSIGNALLED 1
 
 // A memory key that requests point at one list after another.
 struct mlx5_umr_key;

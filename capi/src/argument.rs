@@ -15,14 +15,10 @@ use crate::error::{Errno, Result};
 #[inline(always)]
 pub(crate) fn pointer<T>(name: &str, pointer: *const T) -> Result<NonNull<T>> {
     #[cold]
-    fn refusal(name: &str, address: usize, align: usize) -> Errno {
-        match address {
-            0 => Errno::invalid(format_args!("`{name}` is null")),
-            _ => Errno::invalid(format_args!("`{name}` is {address:#x}, not aligned to {align}")),
-        }
+    fn refusal(name: &str) -> Errno {
+        Errno::invalid(format_args!("`{name}` is null"))
     }
-    let good = NonNull::new(pointer.cast_mut()).filter(|it| it.is_aligned());
-    good.ok_or_else(|| refusal(name, pointer.addr(), align_of::<T>()))
+    NonNull::new(pointer.cast_mut()).ok_or_else(|| refusal(name))
 }
 
 /// A place for a result.
@@ -36,20 +32,29 @@ pub(crate) unsafe fn output<'a, T>(name: &str, place: *mut T) -> Result<&'a mut 
     Ok(unsafe { pointer(name, place)?.cast().as_mut() })
 }
 
+/// More than any array can usefully have, and few enough that its size does not overflow.
+pub(crate) const MAX_ITEMS: usize = u32::MAX as usize;
+
 /// An array, which may be null if it is empty.
 #[inline(always)]
 pub(crate) fn array<T>(name: &str, first: *const T, count: usize) -> Result<NonNull<[T]>> {
     #[cold]
-    fn refusal(name: &str, count: usize, limit: usize) -> Errno {
-        Errno::invalid(format_args!("`{name}` has {count} items, and an array at most {limit}"))
+    fn refusal(name: &str, first: usize, count: usize) -> Errno {
+        match first {
+            0 => Errno::invalid(format_args!("`{name}` is null")),
+            _ if count <= MAX_ITEMS => Errno::invalid(format_args!("`{name}` is not aligned")),
+            _ => {
+                Errno::invalid(format_args!("`{name}` has {count} items, and may have {MAX_ITEMS}"))
+            }
+        }
     }
-    let limit = isize::MAX as usize / size_of::<T>();
-    let first = match count {
-        0 => NonNull::dangling(),
-        _ if count > limit => return Err(refusal(name, count, limit)),
-        _ => pointer(name, first)?,
-    };
-    Ok(NonNull::slice_from_raw_parts(first, count))
+    match NonNull::new(first.cast_mut()) {
+        Some(first) if first.is_aligned() && count <= MAX_ITEMS => {
+            Ok(NonNull::slice_from_raw_parts(first, count))
+        }
+        _ if count == 0 => Ok(NonNull::slice_from_raw_parts(NonNull::dangling(), 0)),
+        _ => Err(refusal(name, first.addr(), count)),
+    }
 }
 
 /// # Safety
@@ -84,19 +89,36 @@ const RIGHTS: [Access; 16] = {
 /// Hints such as `IBV_ACCESS_RELAXED_ORDERING`, which verbs lets a provider ignore.
 const OPTIONAL: c_uint = 0x3ff << 20;
 
-#[inline(always)]
-pub(crate) fn access(given: c_uint) -> Result<Access> {
-    Ok(RIGHTS[flags("access", given, OPTIONAL | 0xf)? as usize % RIGHTS.len()])
-}
+/// `ibv_access_flags` that have been checked. A `Result` of this stays in two registers, where one
+/// of the narrower [`Access`] would be packed and unpacked.
+#[derive(Clone, Copy)]
+pub(crate) struct Rights(c_uint);
 
-#[inline(always)]
-pub(crate) fn direction(given: c_uint) -> Result<Direction> {
-    use Direction::*;
-    const DIRECTIONS: [Direction; 8] = {
-        let both = PeerReadsAndWrites;
-        [Source, Sink, PeerWrites, PeerWrites, PeerReads, SinkAndPeerReads, both, both]
-    };
-    Ok(DIRECTIONS[flags("access", given, OPTIONAL | 0x7)? as usize % DIRECTIONS.len()])
+impl Rights {
+    #[inline(always)]
+    pub(crate) fn of_key(given: c_uint) -> Result<Self> {
+        flags("access", given, OPTIONAL | 0xf).map(Self)
+    }
+
+    #[inline(always)]
+    pub(crate) fn of_mapping(given: c_uint) -> Result<Self> {
+        flags("access", given, OPTIONAL | 0x7).map(Self)
+    }
+
+    #[inline(always)]
+    pub(crate) fn access(self) -> Access {
+        RIGHTS[self.0 as usize % RIGHTS.len()]
+    }
+
+    #[inline(always)]
+    pub(crate) fn direction(self) -> Direction {
+        use Direction::*;
+        const DIRECTIONS: [Direction; 8] = {
+            let both = PeerReadsAndWrites;
+            [Source, Sink, PeerWrites, PeerWrites, PeerReads, SinkAndPeerReads, both, both]
+        };
+        DIRECTIONS[self.0 as usize % DIRECTIONS.len()]
+    }
 }
 
 pub(crate) fn deadline(timeout_ms: u32) -> Instant {

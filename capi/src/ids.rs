@@ -12,13 +12,14 @@ const USE: u64 = PLACES << 16;
 pub(crate) struct Ids<T> {
     name: &'static str,
     places: Vec<Place<T>>,
-    /// The next id of each vacant place.
-    vacant: Vec<u64>,
+    /// The next id of the first vacant place, or 0.
+    vacant: u64,
     table: u64,
 }
 
 #[derive(Debug)]
 struct Place<T> {
+    /// In a vacant place, what `Ids::vacant` was before.
     id: u64,
     object: Option<T>,
 }
@@ -28,17 +29,18 @@ impl<T> Ids<T> {
         static TABLES: AtomicU16 = AtomicU16::new(1);
         // No table has the number 0, and so no id is 0.
         let table = u64::from(TABLES.fetch_add(1, Ordering::Relaxed).max(1)) * PLACES;
-        Self { name, places: Vec::new(), vacant: Vec::new(), table }
+        Self { name, places: Vec::new(), vacant: 0, table }
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.places.len() - self.vacant.len()
+        self.places.iter().filter(|place| place.object.is_some()).count()
     }
 
     #[inline(always)]
     pub(crate) fn insert(&mut self, object: T) -> Result<u64> {
-        let id = self.vacant.pop().map_or_else(|| self.grow(), Ok)?;
+        let id = if self.vacant == 0 { self.grow()? } else { self.vacant };
         let place = &mut self.places[(id % PLACES) as usize];
+        self.vacant = place.id;
         // A vacant place has nothing to drop.
         std::mem::forget(std::mem::replace(place, Place { id, object: Some(object) }));
         Ok(id)
@@ -51,7 +53,6 @@ impl<T> Ids<T> {
             return Err(Errno::new(libc::ENOSPC, format_args!("{PLACES} {name}s are the limit")));
         }
         self.places.push(Place { id: 0, object: None });
-        self.vacant.reserve(self.places.len());
         Ok(self.table | index)
     }
 
@@ -75,7 +76,7 @@ impl<T> Ids<T> {
         let (object, outcome) = change(object);
         match object {
             Some(object) => std::mem::forget(place.object.replace(object)),
-            None => self.vacant.push(id.wrapping_add(USE)),
+            None => place.id = std::mem::replace(&mut self.vacant, id.wrapping_add(USE)),
         }
         outcome
     }

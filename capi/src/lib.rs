@@ -22,6 +22,7 @@ mod mapper_qp;
 mod nic;
 mod qp;
 mod queue;
+mod request;
 mod token;
 
 pub use config::*;
@@ -32,4 +33,5 @@ pub use mapper_qp::*;
 pub use nic::*;
 pub use qp::*;
 pub use queue::*;
+pub use request::*;
 pub use token::Token;

@@ -8,7 +8,7 @@ use mlx5_umr::map::{self, Mapping, QpId, Refused, Unmapping};
 use mlx5_umr::umr::{self, QueueConfig};
 use mlx5_umr::wire;
 
-use crate::argument::{deadline, direction, output, sges};
+use crate::argument::{Rights, deadline, output, sges};
 use crate::error::{Errno, Result, call};
 use crate::handle::{self, Kind};
 use crate::ids::Ids;
@@ -107,7 +107,10 @@ pub unsafe extern "C" fn mlx5_umr_mapper_prepare(
     // SAFETY: the caller's promise.
     call(|| unsafe {
         handle::with(mapper, |it| {
-            Ok(it.mapper.prepare_raw(sges(list, count)?, direction(access)?).map(drop)?)
+            Ok(it
+                .mapper
+                .prepare_raw(sges(list, count)?, Rights::of_mapping(access)?.direction())
+                .map(drop)?)
         })
     })
 }
@@ -147,7 +150,8 @@ pub unsafe extern "C" fn mlx5_umr_map(
     call(|| unsafe {
         handle::with(mapper, |it| {
             let id = output("mapping", mapping)?;
-            let mapping = it.mapper.map_raw(sges(list, count)?, direction(access)?)?;
+            let mapping =
+                it.mapper.map_raw(sges(list, count)?, Rights::of_mapping(access)?.direction())?;
             id.write(it.mappings.insert(Held::Mapped(mapping))?);
             Ok(())
         })
@@ -219,26 +223,35 @@ pub unsafe extern "C" fn mlx5_umr_reclaim(
     mapping: u64,
     timeout_ms: u32,
 ) -> c_int {
-    let reclaim = |mapper: &mut map::Mapper, held| {
-        let Held::Unmapped(unmapping) = held else {
-            return (Some(held), Err(Errno::invalid("the mapping has not been unmapped")));
-        };
-        let outcome = match mapper.reclaim(unmapping) {
-            Err(Refused { error: map::Error::Pending, value }) if timeout_ms > 0 => {
-                mapper.reclaim_wait(value, deadline(timeout_ms))
+    let reclaim = |mapper: &mut map::Mapper, held| match held {
+        Held::Mapped(_) => (Some(held), Err(Errno::invalid("the mapping has not been unmapped"))),
+        Held::Unmapped(unmapping) => match mapper.reclaim(unmapping) {
+            Ok(no_buffers) => {
+                // Dropping the empty list would cost a call.
+                std::mem::forget(no_buffers);
+                (None, Ok(()))
             }
-            outcome => outcome,
-        };
-        match outcome {
-            Ok(_no_buffers) => (None, Ok(())),
-            Err(Refused { error: error @ map::Error::Quarantined, .. }) => {
-                (None, Err(error.into()))
-            }
-            Err(Refused { error, value }) => (Some(Held::Unmapped(value)), Err(error.into())),
-        }
+            Err(refused) => keep_trying(mapper, refused, timeout_ms),
+        },
     };
     // SAFETY: the caller's promise.
     call(|| unsafe {
         handle::with(mapper, |it| it.mappings.update(mapping, |held| reclaim(&mut it.mapper, held)))
     })
+}
+
+#[inline(never)]
+fn keep_trying(
+    mapper: &mut map::Mapper,
+    Refused { error, value }: Refused<Unmapping>,
+    timeout_ms: u32,
+) -> (Option<Held>, Result) {
+    match error {
+        map::Error::Pending if timeout_ms > 0 => {
+            let outcome = mapper.reclaim_wait(value, deadline(timeout_ms));
+            outcome.map_or_else(|refused| keep_trying(mapper, refused, 0), |_| (None, Ok(())))
+        }
+        map::Error::Quarantined => (None, Err(error.into())),
+        _ => (Some(Held::Unmapped(value)), Err(error.into())),
+    }
 }

@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_uint};
 use mlx5_umr::device::sys::ibv_sge;
 use mlx5_umr::map::MapBatch;
 
-use crate::argument::{array, direction, output, pointer, sges};
+use crate::argument::{Rights, array, output, pointer, sges};
 use crate::error::{Errno, Result, call};
 use crate::ids::Ids;
 use crate::mapper::Held;
@@ -123,7 +123,7 @@ unsafe fn add_map(
     // SAFETY: the caller's promise.
     unsafe {
         let list = sges((*request).list, (*request).count)?;
-        let mapping = batch.map_raw(list, direction((*request).access)?)?;
+        let mapping = batch.map_raw(list, Rights::of_mapping((*request).access)?.direction())?;
         (*request).window = batch.window(&mapping).expect("this batch has mapped it").into();
         (*request).mapping = mappings.insert(Held::Mapped(mapping))?;
     }

@@ -8,7 +8,7 @@ use mlx5_umr::device::sys::{ibv_context, ibv_pd};
 use mlx5_umr::device::{Mlx5dv, Mlx5dvOptions};
 use mlx5_umr::{umr, wire};
 
-use crate::argument::{self, array, output, pointer};
+use crate::argument::{Rights, array, output, pointer};
 use crate::error::{Result, call};
 use crate::handle::{self, Kind};
 
@@ -119,7 +119,7 @@ pub unsafe extern "C" fn mlx5_umr_region_create(
         handle::create(region, || {
             let (nic, lkey) = (Nic::get(nic)?.clone(), output("lkey", lkey)?);
             let memory = NonNull::slice_from_raw_parts(pointer("addr", addr.cast())?, length);
-            let key = nic.device().pin(memory, argument::access(access)?)?.key;
+            let key = nic.device().pin(memory, Rights::of_key(access)?.access())?.key;
             lkey.write(key.0);
             Ok(Region { nic, key })
         })

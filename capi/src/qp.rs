@@ -9,7 +9,7 @@ use mlx5_umr::umr::{self, DataQueue, QueueConfig, VerbsRequest};
 use crate::argument::{array, output, pointer};
 use crate::error::{Errno, Result, call};
 use crate::handle::{self, Kind};
-use crate::key::add_requests;
+use crate::request::{add_requests, specialised};
 use crate::{Config, Nic, Request, Token};
 
 /// An RC QP of yours, in the device's PD.
@@ -147,12 +147,25 @@ pub unsafe extern "C" fn mlx5_umr_qp_post(
     token: *mut Token,
 ) -> c_int {
     // SAFETY: the caller's promise.
+    unsafe { specialised!(post(qp, requests, count, wr_id, sends, token)) }
+}
+
+#[inline(never)]
+unsafe extern "C" fn post<const OP: u32, const ONE: bool>(
+    qp: *mut Qp,
+    requests: *mut Request,
+    count: usize,
+    wr_id: u64,
+    sends: *const Sends,
+    token: *mut Token,
+) -> c_int {
+    // SAFETY: the caller's promise.
     call(|| unsafe {
         handle::with(qp, |Qp(queue)| {
             let (token, sends) = (output("token", token)?, Sends::read(sends)?);
             let mut batch = queue.batch();
             batch.set_wr_id(wr_id);
-            add_requests(&mut batch, requests, count)?;
+            add_requests::<OP, ONE>(&mut batch, requests, count)?;
             token.write(Token::new(match sends {
                 None => batch.ring(),
                 Some((wrs, build)) => batch.ring_with(wrs, build),

@@ -8,7 +8,7 @@ use mlx5_umr::umr;
 use crate::argument::{self, deadline, output};
 use crate::error::{Errno, call};
 use crate::handle::{self, Kind};
-use crate::key::add_requests;
+use crate::request::{add_requests, specialised};
 use crate::{Config, Nic, Request, Token};
 
 /// A QP of ours that carries nothing but UMRs, with its CQ. It recovers from errors by itself.
@@ -49,11 +49,23 @@ pub unsafe extern "C" fn mlx5_umr_queue_post(
     token: *mut Token,
 ) -> c_int {
     // SAFETY: the caller's promise.
+    unsafe { specialised!(post(queue, requests, count, flags, token)) }
+}
+
+#[inline(never)]
+unsafe extern "C" fn post<const OP: u32, const ONE: bool>(
+    queue: *mut Queue,
+    requests: *mut Request,
+    count: usize,
+    flags: c_uint,
+    token: *mut Token,
+) -> c_int {
+    // SAFETY: the caller's promise.
     call(|| unsafe {
         handle::with(queue, |Queue(queue)| {
             let flags = argument::flags("flags", flags, MLX5_UMR_POST_UNSIGNALLED)?;
             let (token, mut batch) = (output("token", token)?, queue.batch());
-            add_requests(&mut batch, requests, count)?;
+            add_requests::<OP, ONE>(&mut batch, requests, count)?;
             token.write(Token::new(match flags {
                 0 => batch.ring(),
                 _ => batch.ring_unsignalled(),

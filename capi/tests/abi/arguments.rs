@@ -78,7 +78,7 @@ fn a_bad_request_is_explained_and_takes_back_the_good_one_before_it() {
         (Request { key: other.key, ..good }, EINVAL, "another device"),
         (Request { key: rig.key, ..good }, EBUSY, "is live"),
         (Request { list: null(), ..good }, EINVAL, "`list` is null"),
-        (Request { list: good.list.wrapping_byte_add(1), ..good }, EINVAL, "not aligned to 8"),
+        (Request { list: good.list.wrapping_byte_add(1), ..good }, EINVAL, "not aligned"),
         (Request { count: 0, ..good }, EINVAL, "empty"),
         (Request { count: usize::MAX, ..good }, EINVAL, "18446744073709551615 items"),
         (Request { access: IBV_ACCESS_MW_BIND, ..good }, EINVAL, "`access` is 0x10"),

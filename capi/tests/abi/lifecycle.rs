@@ -47,6 +47,37 @@ fn requests_of_every_kind_share_a_doorbell() {
 }
 
 #[test]
+fn requests_of_one_kind_share_a_doorbell() {
+    let rig = Rig::new();
+    let lists = [2, 30, 7].map(|count| rig.list(count));
+    let keys = [(); 3].map(|()| made(|it| unsafe { mlx5_umr_key_create(rig.nic, 32, 0, 0, it) }));
+    let mut requests = [0, 1, 2].map(|index| register(keys[index], &lists[index]));
+    ok(rig.post(&mut requests));
+    let reached = || [0, 1, 2].map(|index| rig.reaches(requests[index].rkey, 0, &lists[index]));
+    assert_eq!(reached(), [true; 3]);
+    ok(rig.post(&mut []));
+    ok(rig.post(&mut keys.map(invalidate)));
+    assert_eq!(reached(), [false; 3]);
+    for key in keys {
+        ok(unsafe { mlx5_umr_key_destroy(key) });
+    }
+}
+
+#[test]
+fn ids_stay_distinct_as_places_are_reused() {
+    let (rig, mut seen) = (Rig::new(), std::collections::HashSet::new());
+    let (list, mut live) = (rig.list(2), Vec::new());
+    for round in 0..200 {
+        live.extend((0..round % 5).map(|_| rig.map(&list, READ).0));
+        assert!(live[live.len() - round % 5..].iter().all(|&id| id != 0 && seen.insert(id)));
+        while live.len() > round % 7 {
+            rig.unmap(live.swap_remove(round % live.len()));
+        }
+    }
+    live.into_iter().for_each(|id| rig.unmap(id));
+}
+
+#[test]
 fn a_full_queue_refuses_until_a_token_is_waited_for() {
     let (rig, mut token) = (Rig::new(), Token::default());
     let mut post =
