@@ -3,6 +3,7 @@
 //! After `--` it takes `--json`, and words that a case's name must contain.
 //! `docs/performance.md` has the method.
 
+mod c_abi;
 mod floor;
 mod libmlx5;
 mod mapper;
@@ -24,6 +25,7 @@ fn main() {
     post::run(&mut report, &rig);
     tables::run(&mut report);
     mapper::run(&mut report, &rig);
+    c_abi::run(&mut report, &rig);
     scale::run(&mut report, &rig);
     report.finish();
 }

@@ -113,7 +113,7 @@ pub fn prepared<'a>(kind: Kind, mut round: impl FnMut(Kind) -> Duration + 'a) ->
     })
 }
 
-fn keys(rig: &Rig) -> Vec<Mkey> {
+pub fn keys(rig: &Rig) -> Vec<Mkey> {
     (0..ROUND).map(|_| rig.nic.create_key(KeySpec::klm(64)).unwrap()).collect()
 }
 
