@@ -235,6 +235,7 @@ impl Planner {
         }
         if klm.fragments > 1
             && let Ok(repeat) = repeat(klm, list)
+            && self.caps.repeat_blocks
         {
             return repeat;
         }
@@ -287,6 +288,9 @@ impl Planner {
             Format::Bounce => bounce(klm, options),
             Format::Mtt => self.mtt(klm, dma, options),
             Format::Klm => Ok(self.support.check(Mode::Klm, &self.caps).map(|()| klm)?),
+            Format::Repeat if !self.caps.repeat_blocks => {
+                Err(umr::Error::Unsupported("repeat blocks").into())
+            }
             Format::Repeat => {
                 self.support.check(Mode::Klm, &self.caps)?;
                 // Merging may have hidden the pattern, and errors count the caller's fragments.

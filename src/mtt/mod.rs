@@ -86,6 +86,12 @@ pub trait Table {
         None
     }
 
+    /// Whether the table is a repeat block, which a device may lack.
+    #[inline]
+    fn repeats(&self) -> bool {
+        false
+    }
+
     /// Checks and writes the next `out.len()` blocks, with zeros after the last entry.
     ///
     /// After an error, `out` and the table are spoilt.

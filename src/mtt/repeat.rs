@@ -118,6 +118,11 @@ impl Table for Repeat<'_> {
         self.cycle_bytes.wrapping_mul(self.count.into())
     }
 
+    #[inline]
+    fn repeats(&self) -> bool {
+        true
+    }
+
     fn fill(&mut self, out: &mut [Block]) -> Result<(), Error> {
         let slots = padded(out);
         let (header, slots) = slots.split_at_mut(slots.len().min(usize::from(self.written == 0)));

@@ -3,7 +3,7 @@
 
 use super::encoder::{HEADER_BLOCKS, within};
 use super::load::{Stream, change, check_size, load};
-use super::sender::{Sender, Sends};
+use super::sender::{Act, Sender, Sends};
 use super::{Check, Error, Request, Token, Update};
 use crate::mkey::{Mkey, State};
 use crate::mtt::{Entry, Patch, Table};
@@ -57,7 +57,7 @@ impl<'q, Q: Sends> Batch<'q, Q> {
         table: impl Table,
         access: Access,
     ) -> Result<Key, Error> {
-        let (fence, old) = (self.queue.fence(false), key.state().get());
+        let (fence, old) = (self.queue.fence(Act::Register), key.state().get());
         let (sender, mode, blocks) = (self.queue.sender(), table.mode(), table.blocks());
         let new = old.next_tag().live(true).granting(access);
         // The usual case is told apart first, by the fewest tests that rule out every refusal.
@@ -65,6 +65,7 @@ impl<'q, Q: Sends> Batch<'q, Q> {
         let usual = mode != Mode::Mtt
             && !access.intersects(State::RARE)
             && old.is_plain_and_free(mode)
+            && (!table.repeats() || sender.encoder.limits.caps.repeat_blocks)
             && key.belongs_to(sender.nic.device())
             && table.entries().wrapping_sub(1) < key.capacity()
             && table.page_shift().is_none_or(|shift| shift == key.spec().page_shift)
@@ -197,7 +198,8 @@ impl<'q, Q: Sends> Batch<'q, Q> {
     /// See [`Batch`].
     #[inline(always)]
     pub unsafe fn invalidate(&mut self, key: &mut Mkey) -> Result<(), Error> {
-        let (fence, old) = (self.queue.fence(true), key.state().get());
+        let old = key.state().get();
+        let fence = self.queue.fence(Act::Invalidate(old.key()));
         let sender = self.queue.sender();
         // As in `register`.
         if !(key.belongs_to(sender.nic.device()) && sender.encoder.ring.is_clear(HEADER_BLOCKS)) {

@@ -4,10 +4,10 @@
 use std::task::Poll;
 
 use super::doorbell::Doorbell;
-use super::sender::{Post, Sender};
+use super::sender::{Act, Post, Sender};
 use super::{Batch, Encoder, Error, Nic, QueueConfig, Token, Transfer};
 use crate::device::RawSendQueue;
-use crate::wire::Fence;
+use crate::wire::{Fence, Key, Opcode};
 
 /// How WQEs get from our ring to the QP.
 #[derive(Debug)]
@@ -32,6 +32,28 @@ pub(super) enum Port {
 pub struct DataQueue {
     pub(super) sender: Sender,
     pub(super) port: Port,
+    pub(super) sources: Sources,
+}
+
+/// Up to which ring position sends and writes may read through each key.
+///
+/// An RC send reads its data again if a packet is lost, so its key must stay as it is until the
+/// peer has acknowledged it. Only the strong fence waits for that, at the price of a round trip.
+#[derive(Debug)]
+pub(super) struct Sources {
+    /// By key index; keys that share a place only cost each other a fence.
+    by_key: [u64; 64],
+    /// For requests whose keys we do not see.
+    pub unknown: u64,
+}
+
+impl Sources {
+    pub const NONE: Self = Self { by_key: [0; 64], unknown: 0 };
+
+    #[inline]
+    fn place(key: Key) -> usize {
+        key.index() as usize % 64
+    }
 }
 
 impl DataQueue {
@@ -54,7 +76,11 @@ impl DataQueue {
         };
         let mut encoder = encoder?;
         encoder.set_signatures(raw.signatures);
-        Ok(Self { sender: Sender::new(nic, encoder, config)?, port: Port::Doorbell(doorbell) })
+        Ok(Self {
+            sender: Sender::new(nic, encoder, config)?,
+            port: Port::Doorbell(doorbell),
+            sources: Sources::NONE,
+        })
     }
 
     /// Opens a batch. A request that has no room gets [`Error::Full`].
@@ -146,7 +172,12 @@ impl Batch<'_, DataQueue> {
     /// use meanwhile.
     #[inline]
     pub unsafe fn transfer(&mut self, transfer: Transfer) -> Result<(), Error> {
-        self.queue.sender.encoder.push_transfer(transfer)
+        let DataQueue { sender, sources, .. } = self.queue;
+        sender.encoder.push_transfer(transfer)?;
+        if transfer.opcode != Opcode::RdmaRead {
+            sources.by_key[Sources::place(transfer.local.lkey)] = sender.encoder.ring.head();
+        }
+        Ok(())
     }
 
     /// Adds a WQE of the caller's own making: see [`Encoder::push_raw`].
@@ -155,7 +186,9 @@ impl Batch<'_, DataQueue> {
     ///
     /// The device may do what the WQE says.
     pub unsafe fn raw(&mut self, wqe: &[u8]) -> Result<(), Error> {
-        self.queue.sender.encoder.push_raw(wqe)
+        self.queue.sender.encoder.push_raw(wqe)?;
+        self.queue.sources.unknown = self.queue.sender.encoder.ring.head();
+        Ok(())
     }
 }
 
@@ -165,13 +198,18 @@ impl Post for DataQueue {
         &mut self.sender
     }
 
-    /// An earlier RDMA read may still be landing in a key that is about to lose its memory.
+    /// An earlier RDMA read may still be landing in a key that is about to lose its memory, and
+    /// an earlier send may still need it.
     #[inline(always)]
-    fn fence(&self, revokes: bool) -> Fence {
-        match (self.sender.encoder.limits.caps.umr_fence, revokes) {
-            (Fence::Strong, _) => Fence::Strong,
-            (_, true) => Fence::Reads,
-            (fence, false) => fence,
+    fn fence(&self, act: Act) -> Fence {
+        let Sources { by_key, unknown } = &self.sources;
+        let is_source =
+            |key| by_key[Sources::place(key)].max(*unknown) > self.sender.encoder.ring.tail();
+        match (self.sender.encoder.limits.caps.umr_fence, act) {
+            (fence, Act::Register) => fence,
+            (Fence::Strong, _) | (_, Act::Change) => Fence::Strong,
+            (_, Act::Invalidate(key)) if is_source(key) => Fence::Strong,
+            (_, Act::Invalidate(_)) => Fence::Reads,
         }
     }
 

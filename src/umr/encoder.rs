@@ -14,6 +14,8 @@ use crate::wire::{
     MAX_TABLE_BLOCKS, Mode, OCTOWORD_BYTES, Opcode, TABLE_ALIGN, UmrFlags, UmrHeader,
 };
 
+/// What firmware reports as `log_max_msg`, and what DPDK and SPDK assume.
+const MAX_MESSAGE_BYTES: usize = 1 << 30;
 /// The blocks of a UMR's header, and of a whole UMR with no table.
 pub(super) const HEADER_BLOCKS: usize = size_of::<UmrHeader>() / BLOCK_BYTES;
 /// The blocks of a UMR that points to its table.
@@ -132,7 +134,7 @@ impl<'ring> Encoder<'ring> {
     #[inline(always)]
     pub fn push_inline(&mut self, request: Request, table: impl Table) -> Result<(), Error> {
         let (mode, blocks) = (table.mode(), table.blocks());
-        self.limits.check(&request, Some(mode))?;
+        self.limits.check_with(&request, &table)?;
         if blocks == 0 {
             return Err(mtt::Error::Empty.into());
         }
@@ -180,7 +182,7 @@ impl<'ring> Encoder<'ring> {
     ) -> Result<(), Error> {
         let (mode, left) = (update.table.mode(), update.blocks_left());
         let blocks = left.min(staged.blocks.len()).min(MAX_TABLE_BLOCKS);
-        self.limits.check(&update.request, Some(mode))?;
+        self.limits.check_with(&update.request, &update.table)?;
         if left == 0 {
             return Err(mtt::Error::Empty.into());
         }
@@ -220,9 +222,9 @@ impl<'ring> Encoder<'ring> {
     #[inline]
     pub fn push_transfer(&mut self, transfer: Transfer) -> Result<(), Error> {
         let Transfer { opcode, delivery, local, remote, imm } = transfer;
-        within("the transfer's length", local.len as usize, 1 << 31)?;
+        within("the transfer's length", local.len as usize, MAX_MESSAGE_BYTES)?;
         // A byte count of 0 stands for 2 GiB, so an empty transfer has no data segment.
-        let data = DataSegment::new(local.addr, local.len & !(1 << 31), local.lkey);
+        let data = DataSegment::new(local.addr, local.len, local.lkey);
         let data_at = 1 + usize::from(remote.is_some());
         let size = Size::octowords(data_at + usize::from(local.len > 0));
         self.append(opcode, size, delivery, imm, |ctrl, out| {

@@ -35,6 +35,16 @@ impl Limits {
         Self { caps: *caps, inline_blocks: caps.max_inline_blocks(), forbidden }
     }
 
+    /// Checks a request and the kind of its table.
+    #[inline(always)]
+    pub fn check_with(&self, request: &Request, table: &impl mtt::Table) -> Result<(), Error> {
+        self.check(request, Some(table.mode()))?;
+        if table.repeats() && !self.caps.repeat_blocks {
+            return Err(Error::Unsupported("repeat blocks"));
+        }
+        Ok(())
+    }
+
     /// Checks a request and the mode of its table.
     #[inline(always)]
     pub fn check(&self, request: &Request, mode: Option<Mode>) -> Result<(), Error> {
@@ -59,7 +69,7 @@ impl Limits {
     where
         T: mtt::Table + Clone,
     {
-        self.check(request, Some(table.mode()))?;
+        self.check_with(request, table)?;
         if table.blocks() > self.inline_blocks {
             self.check_offset(request.offset_blocks + table.blocks() as u64 - 1)?;
         }

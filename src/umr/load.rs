@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use super::encoder::{HEADER_BLOCKS, within};
-use super::sender::{Post, Sender};
+use super::sender::{Act, Post, Sender};
 use super::staging::Lane;
 use super::{Error, Request, Update};
 use crate::mkey::{State, StateCell};
@@ -25,7 +25,9 @@ pub(super) unsafe fn change<Q: Post>(
     request: Request,
     new: State,
 ) -> Result<(), Error> {
-    let (old, request) = (key.get(), request.fence(queue.fence(true)));
+    let old = key.get();
+    let act = if new.is_live() { Act::Change } else { Act::Invalidate(old.key()) };
+    let request = request.fence(queue.fence(act));
     await_ring(queue, stream, old.key(), HEADER_BLOCKS)?;
     queue.sender().encoder.push(request)?;
     // SAFETY: the caller's promise.
@@ -34,8 +36,6 @@ pub(super) unsafe fn change<Q: Post>(
 }
 
 /// Appends the UMRs that carry `update`, the last of which gives `key` its `new` state.
-///
-/// A stream submits each chunk as it is filled, and waits only when it has no room for the next.
 ///
 /// # Safety
 ///
@@ -49,15 +49,29 @@ pub(super) unsafe fn load<Q: Post, T: Table>(
     new: State,
 ) -> Result<(), Error> {
     let (old, blocks) = (key.get(), update.blocks_left());
-    update.request = update.request.fence(queue.fence(old.is_live()));
+    update.request =
+        update.request.fence(queue.fence(if old.is_live() { Act::Change } else { Act::Register }));
     if blocks <= queue.sender().encoder.limits.inline_blocks {
         await_ring(queue, stream, old.key(), HEADER_BLOCKS + blocks)?;
         queue.sender().encoder.push_inline(update.request, update.table)?;
+    } else if !queue.sender().push_at_once(&mut update)? {
         // SAFETY: the caller's promise.
-        unsafe { queue.sender().record(key, old, new) };
-        return Ok(());
+        return unsafe { load_in_chunks(queue, stream, key, (update, new)) };
     }
+    // SAFETY: the caller's promise.
+    unsafe { queue.sender().record(key, old, new) };
+    Ok(())
+}
 
+/// A stream submits each chunk as it is filled, and waits only when it has no room for the next.
+#[inline(never)]
+unsafe fn load_in_chunks<Q: Post, T: Table>(
+    queue: &mut Q,
+    stream: Stream,
+    key: &StateCell,
+    (mut update, new): (Update<T>, State),
+) -> Result<(), Error> {
+    let old = key.get();
     check_size(queue.sender(), &update.table, stream.is_some())?;
     let checkpoint = queue.sender().checkpoint();
     let mut lane = if stream.is_some() { Lane::Patient } else { Lane::Urgent };

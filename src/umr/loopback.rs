@@ -10,7 +10,7 @@ use crate::device::PinnedMemory;
 use crate::mtt::Sge;
 use crate::wire::{Access, Key};
 
-const TIMEOUT: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A peer inside this process: it reads and writes through an rkey by RDMA, and waits.
 ///
@@ -72,7 +72,7 @@ impl Loopback {
         Ok(unsafe { self.buffer.as_ptr().as_mut() })
     }
 
-    fn run(&mut self, rkey: Key, transfer: Transfer) -> Result<(), Error> {
+    pub(super) fn run(&mut self, rkey: Key, transfer: Transfer) -> Result<(), Error> {
         self.restart()?;
         self.encoder.push_transfer(transfer.signalled())?;
         self.stopped = true;

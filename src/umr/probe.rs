@@ -9,11 +9,11 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::{Batch, Error, Loopback, Nic, Queue, QueueConfig, Support};
+use super::{Batch, Error, Loopback, Nic, Queue, QueueConfig, Support, Transfer};
 use crate::device::{Device, PinnedMemory};
 use crate::mkey::Mkey;
 use crate::mtt::{Entry, Klms, Ksms, Mtts, Patch, Sge};
-use crate::wire::{Access, BLOCK_BYTES, Key, KeySpec, Klm, Ksm, Mode, Mtt};
+use crate::wire::{Access, BLOCK_BYTES, Completion, Key, KeySpec, Klm, Ksm, Mode, Mtt, Syndrome};
 
 /// Too many to go inline, and few enough for the emergency buffer.
 const ENTRIES: usize = 128;
@@ -23,11 +23,14 @@ const PAGES: [usize; 4] = [2, 0, 3, 1];
 pub(super) fn run(device: &Arc<dyn Device>) -> Result<Support, Error> {
     let caps = device.capabilities();
     let passes = |mode, feature| match Trial::new(device, mode, feature)?.run() {
+        // Nobody has tried these from user space, so a stall is as likely a "no" as an error is.
+        // A card that is really dead will not create the next trial, or the caller's queue.
         Err(Error::Failed { .. } | Error::Unsupported(_)) => Ok(false),
+        Err(Error::Timeout | Error::Unknown | Error::Dead) => Ok(false),
         outcome => outcome.map(|()| true),
     };
     if caps.indirect {
-        Trial::new(device, Mode::Klm, Feature::Load)?.run()?;
+        Trial::new(device, Mode::Klm, Feature::Load)?.run().map_err(blame_route)?;
     }
     let mut modes = Vec::from_iter(caps.indirect.then_some(Mode::Klm));
     for (mode, exists) in [
@@ -49,6 +52,18 @@ pub(super) fn run(device: &Arc<dyn Device>) -> Result<Support, Error> {
         mtt: modes.contains(&Mode::Mtt),
         holes: in_all(Feature::Holes, indirect_modes)?,
     })
+}
+
+/// A UMR needs no working path, but the read that checks it does.
+fn blame_route(error: Error) -> Error {
+    match error {
+        Error::Failed { completion: Completion { fault: Some(fault), .. }, .. }
+            if fault.syndrome == Syndrome::TransportRetries =>
+        {
+            Error::Unsupported("loopback reads by this port and GID: choose others")
+        }
+        error => error,
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -168,22 +183,41 @@ impl Trial {
         self.queue.wait(token, Instant::now() + self.config.timeout)
     }
 
-    /// Checks that each quarter shows its page, or is refused.
+    /// Checks that each quarter shows its page, or is a hole.
     fn expect(&mut self, pages: [Option<usize>; 4]) -> Result<(), Error> {
-        let rkey = self.keys.as_ref().map_or(Key(0), |(key, _)| key.key());
+        let key = self.keys.as_ref().map_or(Key(0), |(key, _)| key.key());
         for (quarter, page) in pages.into_iter().enumerate() {
-            // A refused read costs a QP reset, so one will do.
-            for end in [0, self.quarter - 1].into_iter().take(1 + usize::from(page.is_some())) {
-                let (addr, mut seen) = ((quarter * self.quarter + end) << self.shift, [0; 8]);
-                match (self.peer.read(rkey, addr as u64, &mut seen), page) {
-                    (Ok(()), Some(page)) if seen == mark(page) => {}
-                    (Err(Error::Failed { .. }), None) => {}
-                    (Ok(()), _) => return Err(Error::Unsupported("UMRs: a key maps other bytes")),
-                    (Err(error), _) => return Err(error),
+            let ends = [0, self.quarter - 1]
+                .map(|end| ((quarter * self.quarter + end) << self.shift) as u64);
+            let Some(page) = page else {
+                self.expect_hole(key, ends[0])?;
+                continue;
+            };
+            for addr in ends {
+                let mut seen = [0; 8];
+                self.peer.read(key, addr, &mut seen)?;
+                if seen != mark(page) {
+                    return Err(Error::Unsupported("UMRs: a key maps other bytes"));
                 }
             }
         }
         Ok(())
+    }
+
+    /// Touches the hole as the source of a write. As a peer's target it would fail too, but with
+    /// a line in the kernel's log and an asynchronous event on what may be the caller's context.
+    fn expect_hole(&mut self, key: Key, addr: u64) -> Result<(), Error> {
+        let (device, access) =
+            (self.queue.sender.nic.device(), Access::LOCAL_WRITE | Access::REMOTE_WRITE);
+        let sink = PinnedMemory::new(device, 8, 1, access)?;
+        let mut write = |from| {
+            self.peer.run(key, Transfer::write(Sge::new(from, 8, key), sink.addr(), sink.key()))
+        };
+        write(0)?;
+        match write(addr) {
+            Err(Error::Failed { .. }) => Ok(()),
+            outcome => outcome.and(Err(Error::Unsupported("holes"))),
+        }
     }
 }
 

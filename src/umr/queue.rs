@@ -9,7 +9,7 @@ use super::completions::spin;
 use super::failures::Failures;
 use super::qp::OwnQp;
 use super::recovery::Stall;
-use super::sender::{Post, Sender};
+use super::sender::{Act, Post, Sender};
 use super::{Batch, Error, Nic, Token};
 use crate::mkey::Mkey;
 use crate::wire::{
@@ -341,7 +341,7 @@ impl Post for Queue {
 
     /// As on Linux's UMR QP. Nothing but UMRs runs here, so there are no reads to wait for.
     #[inline(always)]
-    fn fence(&self, _revokes: bool) -> Fence {
+    fn fence(&self, _: Act) -> Fence {
         Fence::Small
     }
 

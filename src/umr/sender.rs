@@ -10,15 +10,26 @@ use super::undo::UndoLog;
 use super::{Batch, DoorbellWrite, Encoder, Error, Mark, Nic, QueueConfig, Token, Update};
 use crate::mkey::{State, StateCell};
 use crate::mtt::Table;
-use crate::wire::Fence;
+use crate::wire::{Fence, Key};
+
+/// What a UMR does to a key, as far as ordering goes.
+#[derive(Clone, Copy)]
+pub(crate) enum Act {
+    /// It loads a free key.
+    Register,
+    /// It changes a live key.
+    Change,
+    /// It makes this key free.
+    Invalidate(Key),
+}
 
 /// How a kind of queue orders, submits and waits.
 pub(crate) trait Post {
     /// The queue's ring and staging.
     fn sender(&mut self) -> &mut Sender;
 
-    /// The fence for a UMR that gives access, or for one that takes it away.
-    fn fence(&self, revokes: bool) -> Fence;
+    /// The fence for a UMR that does this to a key.
+    fn fence(&self, act: Act) -> Fence;
 
     /// Hands the new WQEs to the device.
     fn submit(&mut self, signalled: bool) -> Result<(), Error>;
@@ -113,8 +124,24 @@ impl Sender {
         self.undo.roll_back(self.undo.len() - 1);
     }
 
-    /// Appends the next chunk of `update`, if the ring and the staging have room.
+    /// Appends all of `update` as one chunk, if the ring and the staging plainly have room.
     #[inline(always)]
+    pub(super) fn push_at_once<T: Table>(&mut self, update: &mut Update<T>) -> Result<bool, Error> {
+        let ring = &self.encoder.ring;
+        let (head, blocks) = (ring.head(), update.blocks_left());
+        if !ring.is_clear(POINTER_BLOCKS) {
+            return Ok(false);
+        }
+        let Some(staged) =
+            self.staging.lend_at_once(blocks, ring.tail(), head + POINTER_BLOCKS as u64)
+        else {
+            return Ok(false);
+        };
+        self.encoder.push_chunk(update, staged).inspect_err(|_| self.staging.rewind(head))?;
+        Ok(true)
+    }
+
+    /// Appends the next chunk of `update`, if the ring and the staging have room.
     pub(super) fn push_chunk<T: Table>(
         &mut self,
         update: &mut Update<T>,

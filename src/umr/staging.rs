@@ -32,17 +32,18 @@ struct Buffer {
     memory: PinnedMemory,
     units: usize,
     leases: VecDeque<Lease>,
+    /// Units that are known to be free, right after the newest lease.
+    clear: Range<usize>,
 }
 
 impl Buffer {
     fn new(device: &Arc<dyn Device>, bytes: usize) -> Result<Self, device::Error> {
         let units = bytes.div_ceil(TABLE_ALIGN);
         let memory = PinnedMemory::new(device, units * TABLE_ALIGN, TABLE_ALIGN, Access::empty())?;
-        Ok(Self { memory, units, leases: VecDeque::with_capacity(units) })
+        Ok(Self { memory, units, leases: VecDeque::with_capacity(units), clear: 0..0 })
     }
 
     /// The first free run of at least `units`.
-    #[inline(always)]
     fn free_run(&self, units: usize) -> Option<Range<usize>> {
         let runs = match (self.leases.front(), self.leases.back()) {
             (Some(oldest), Some(newest)) if newest.units.end > oldest.units.start => {
@@ -55,25 +56,28 @@ impl Buffer {
         Some(if first.len() >= units { first } else { second }).filter(|run| run.len() >= units)
     }
 
-    /// Finds room for a chunk: its first unit and its size in blocks.
-    #[inline(always)]
-    fn find(&mut self, want: Want, tail: u64) -> Option<(usize, usize)> {
+    /// Finds room for a chunk, which then starts `clear`, and gives its size in blocks.
+    fn find(&mut self, want: Want, tail: u64) -> Option<usize> {
         while self.leases.front().is_some_and(|lease| lease.until <= tail) {
             self.leases.pop_front();
         }
         let whole = self.free_run(want.blocks.div_ceil(UNIT_BLOCKS));
         if let Some(run) = whole.filter(|_| want.blocks <= want.max_chunk_blocks) {
-            return Some((run.start, want.blocks));
+            self.clear = run;
+            return Some(want.blocks);
         }
         // Quarters keep the device busy while the next chunk is filled.
         let run = self.free_run(1).filter(|_| want.may_split)?;
         let units = run.len().min(self.units.div_ceil(4));
-        Some((run.start, (units * UNIT_BLOCKS).min(want.blocks).min(want.max_chunk_blocks)))
+        self.clear = run;
+        Some((units * UNIT_BLOCKS).min(want.blocks).min(want.max_chunk_blocks))
     }
 
     #[inline(always)]
-    fn lend(&mut self, (unit, blocks): (usize, usize), until: u64) -> Staged<'_> {
-        self.leases.push_back(Lease { units: unit..unit + blocks.div_ceil(UNIT_BLOCKS), until });
+    fn lend(&mut self, blocks: usize, until: u64) -> Staged<'_> {
+        let unit = self.clear.start;
+        self.clear.start += blocks.div_ceil(UNIT_BLOCKS);
+        self.leases.push_back(Lease { units: unit..self.clear.start, until });
         let addr = self.memory.addr() + (unit * TABLE_ALIGN) as u64;
         // SAFETY: no WQE that may still run points to these blocks, and `self` stays borrowed.
         let blocks = unsafe { self.blocks(unit * UNIT_BLOCKS, blocks).as_mut() };
@@ -158,8 +162,23 @@ impl Staging {
         }
     }
 
-    /// Lends memory for up to `blocks` of a table, until the ring's tail reaches `until`.
+    /// As `lend`, for a whole table in one chunk of staging, if that takes no search.
     #[inline(always)]
+    pub fn lend_at_once(&mut self, blocks: usize, tail: u64, until: u64) -> Option<Staged<'_>> {
+        let [staging, _emergency] = &mut self.buffers[..] else { return None };
+        // An idle buffer starts again, where the cache is warm.
+        if staging.leases.back().is_none_or(|newest| newest.until <= tail) {
+            staging.leases.clear();
+            staging.clear = 0..staging.units;
+        }
+        let room = (staging.clear.end - staging.clear.start) * UNIT_BLOCKS;
+        if blocks > room.min(self.max_chunk_blocks) {
+            return None;
+        }
+        Some(staging.lend(blocks, until))
+    }
+
+    /// Lends memory for up to `blocks` of a table, until the ring's tail reaches `until`.
     pub fn lend(
         &mut self,
         blocks: usize,
@@ -190,6 +209,7 @@ impl Staging {
         for buffer in &mut self.buffers {
             while buffer.leases.back().is_some_and(|lease| lease.until > head) {
                 buffer.leases.pop_back();
+                buffer.clear = 0..0;
             }
         }
     }

@@ -4,7 +4,7 @@ use super::request::Delivery;
 use crate::mtt::Sge;
 use crate::wire::{CtrlSegment, Fence, Key, Opcode, RemoteSegment};
 
-/// A send, an RDMA write or an RDMA read with one local range, which may be empty.
+/// A send, an RDMA write or an RDMA read with one local range, from empty to 1 GiB.
 ///
 /// Anything richer goes in as a raw WQE.
 #[derive(Clone, Copy, Debug)]

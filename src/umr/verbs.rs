@@ -12,7 +12,7 @@
 
 use std::ptr::NonNull;
 
-use super::data::Port;
+use super::data::{Port, Sources};
 use super::encoder::{HEADER_BLOCKS, POINTER_BLOCKS, within};
 use super::ring::WQE_BLOCKS;
 use super::sender::Sender;
@@ -70,7 +70,8 @@ impl DataQueue {
     /// # Safety
     ///
     /// `qp` is an mlx5 RC QP in the PD of `nic`, and stays valid until this queue is dropped or
-    /// told that it [`died`](Self::died). The caller's other requests keep within their share.
+    /// told that it [`died`](Self::died). The caller's other requests keep within their share,
+    /// and those that send from one of our keys complete before it is changed.
     pub unsafe fn from_verbs(
         nic: &Nic,
         qp: *mut sys::ibv_qp,
@@ -114,7 +115,11 @@ impl DataQueue {
         let slot_bytes = (slot_blocks.min(WQE_BLOCKS) * BLOCK_BYTES) as u16;
         limits.caps.max_wqe_bytes = limits.caps.max_wqe_bytes.min(slot_bytes);
         encoder.ring.assume_umr();
-        Ok(Self { sender: Sender::new(nic, encoder, config)?, port: Port::Verbs(port) })
+        Ok(Self {
+            sender: Sender::new(nic, encoder, config)?,
+            port: Port::Verbs(port),
+            sources: Sources::NONE,
+        })
     }
 }
 
@@ -143,10 +148,11 @@ impl Batch<'_, DataQueue> {
         requests: &[VerbsRequest],
         mut build: impl FnMut(usize, *mut sys::ibv_qp_ex),
     ) -> Result<Token, Error> {
-        let DataQueue { sender, port: Port::Verbs(port) } = &mut *self.queue else {
+        let DataQueue { sender, sources, port: Port::Verbs(port) } = &mut *self.queue else {
             return Err(Error::Unsupported("verbs requests on a ring that libmlx5 does not drive"));
         };
         port.submit(sender, requests, &mut build)?;
+        sources.unknown = sender.encoder.ring.head();
         Ok(sender.token(self.from))
     }
 }

@@ -43,12 +43,7 @@ fn a_send_follows_its_unsignalled_umr_under_one_doorbell() {
 #[test]
 fn the_fences_follow_the_devices_capability() {
     use Fence::*;
-    let cases = [
-        (None, [None, Small, Reads, SmallAndReads]),
-        (Small, [Small, Small, Reads, SmallAndReads]),
-        (Strong, [Strong, Small, Strong, Strong]),
-    ];
-    for (umr_fence, [registration, send, revocation, revocation_after_umr]) in cases {
+    for umr_fence in [None, Small, Strong] {
         let rig = Rig::new(card(|caps| caps.umr_fence = umr_fence));
         let memory = rig.memory(PAGE);
         let (list, mut key) = (memory.sges(&ragged(3)), rig.key(KeySpec::klm(4)));
@@ -65,9 +60,37 @@ fn the_fences_follow_the_devices_capability() {
         let _ = batch.ring().unwrap();
         qp.complete(&mut queue);
         let fences: Vec<_> = qp.ring.ctrls(0).iter().map(|ctrl| ctrl.fence().unwrap()).collect();
-        assert_eq!(fences[..3], [registration, send, revocation]);
-        assert_eq!(fences[3..], [revocation_after_umr; 3]);
+        assert_eq!(fences, [umr_fence, Small, Strong, Strong, Strong, Strong]);
     }
+}
+
+#[test]
+fn an_invalidation_is_strongly_fenced_only_while_a_send_may_need_its_key() {
+    use Fence::*;
+    let rig = Rig::ordinary();
+    let (memory, mut keys) = (rig.memory(PAGE), [0; 2].map(|_| rig.key(KeySpec::klm(4))));
+    let ([source, other], list) = (&mut keys, memory.sges(&ragged(3)));
+    let (mut queue, mut qp) = rig.data_queue(32, &staging(0));
+    let mut batch = queue.batch();
+    unsafe {
+        let lkey = batch.register(source, Klms::new(&list), READ).unwrap();
+        batch.transfer(Transfer::send(Sge::new(0, 9, lkey))).unwrap();
+        batch.invalidate(other).unwrap();
+        batch.invalidate(source).unwrap();
+    }
+    let _ = batch.ring().unwrap();
+    qp.complete(&mut queue);
+    let mut batch = queue.batch();
+    unsafe {
+        batch.invalidate(source).unwrap();
+        // We do not look into a raw WQE, so it may be a send from any key.
+        batch.raw(&[0; 16]).unwrap();
+        batch.invalidate(other).unwrap();
+    }
+    let _ = batch.ring().unwrap();
+    qp.complete(&mut queue);
+    let fences: Vec<_> = qp.ring.ctrls(0).iter().map(|ctrl| ctrl.fence().unwrap()).collect();
+    assert_eq!(fences[2..], [Reads, Strong, SmallAndReads, Small, Strong]);
 }
 
 #[test]

@@ -259,7 +259,7 @@ fn a_transfer_has_a_data_segment_unless_it_is_empty() {
     let cases = [
         (Transfer::send(of(0)), Opcode::Send, None),
         (Transfer::send_invalidate(of(1), KEY), Opcode::SendInvalidate, Some(1)),
-        (Transfer::write(of(1 << 31), 0x77, KEY), Opcode::RdmaWrite, Some(0)),
+        (Transfer::write(of(1 << 30), 0x77, KEY), Opcode::RdmaWrite, Some(1 << 30)),
         (Transfer::read(of(0), 0x77, KEY), Opcode::RdmaRead, None),
     ];
     for (transfer, opcode, byte_count) in cases {
@@ -272,8 +272,8 @@ fn a_transfer_has_a_data_segment_unless_it_is_empty() {
         assert_eq!(parts.data, data.as_slice());
         assert!(parts.remote.is_none_or(|it| (it.addr.get(), it.rkey.get()) == (0x77, KEY.0)));
     }
-    let too_long = push(Transfer::send(of((1 << 31) + 1))).unwrap_err();
-    assert_eq!(limit(too_long), ((1 << 31) + 1, 1 << 31));
+    let too_long = push(Transfer::send(of((1 << 30) + 1))).unwrap_err();
+    assert_eq!(limit(too_long), ((1 << 30) + 1, 1 << 30));
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use mlx5_umr::device::{self, PinnedMemory};
 use mlx5_umr::map::Direction::{PeerWrites, Sink, Source};
 use mlx5_umr::map::{Buffer, Error, Format, Options, Scatter};
-use mlx5_umr::mtt::{self, Table};
+use mlx5_umr::mtt::{self, Repeat, Strand, Table};
 use mlx5_umr::sim::{Fault, Sim};
 use mlx5_umr::umr::{self, Encoder, Nic, Request, Transfer};
 use mlx5_umr::wire::{Access, Block, Capabilities, Key, KeySpec, Mode};
@@ -164,4 +164,31 @@ fn a_mapping_whose_remap_failed_can_be_unmapped_on_a_data_qp() {
     assert!(mapper.remap(&mapping, rig.ragged(3), soon()).is_err());
     assert!(mapper.wait(&mapping, soon()).is_err());
     assert!(mapper.batch(id).unwrap().unmap(mapping).is_ok());
+}
+
+#[test]
+fn a_feature_that_stalls_or_talks_nonsense_is_a_feature_that_is_missing() {
+    // The plain trial has 9 completions. Those after it are of unproven features.
+    for fault in [Fault::LostCompletion, Fault::NonsenseCqe] {
+        let sim = Sim::ordinary();
+        sim.inject_after(10, fault);
+        let support = Nic::new(sim.device()).unwrap().support();
+        assert_eq!((support.ksm, support.offsets), (false, true));
+    }
+}
+
+#[test]
+fn a_card_without_repeat_blocks_gets_none() {
+    let rig = Rig::new(card(|caps| caps.repeat_blocks = false));
+    let (mut mapper, list) = (rig.mapper(1, 4), rig.list(&[(0, 8), (16, 8), (32, 8)]));
+    let lacking = umr::Error::Unsupported("repeat blocks");
+    assert_eq!(mapper.prepare(&list, PeerWrites).unwrap().format, Format::Klm);
+    let forced = mapper.prepare(&list, Options::new(PeerWrites).format(Format::Repeat));
+    assert_eq!(forced, Err(lacking.into()));
+
+    let (mut queue, mut key) = (rig.queue(), rig.key(KeySpec::klm(4)));
+    invalidate(&mut queue, &mut key);
+    let strand = [Strand { addr: 0, len: 8, skip: 8, lkey: Key(0x100) }];
+    let refused = unsafe { queue.batch().register(&mut key, Repeat::new(&strand, 3), READ) };
+    assert_eq!(refused, Err(lacking));
 }
