@@ -75,6 +75,12 @@ impl State {
         Self(self.0 & !Self::LIVE | u64::from(live))
     }
 
+    /// A free key's state once it is registered: live, with the next tag.
+    #[inline]
+    pub fn registered(self) -> Self {
+        Self(self.next_tag().0.wrapping_add(Self::LIVE))
+    }
+
     #[inline]
     pub fn next_tag(self) -> Self {
         Self(self.0.wrapping_add(1 << 56))

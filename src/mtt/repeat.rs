@@ -2,7 +2,7 @@
 
 use zerocopy::transmute;
 
-use super::{Error, Table, entries_of};
+use super::{Error, Table, entries_of, kernel};
 use crate::wire::{Block, Key, Mode, RepeatEntry, RepeatHeader};
 
 /// Pieces of `len` bytes with `skip` bytes between them. It has the layout of
@@ -34,7 +34,7 @@ impl Strand {
 
     /// Strides have 16 bits and counts 32, so only a high address can wrap round.
     #[inline(always)]
-    fn is_good(&self, count: u32) -> bool {
+    pub(super) fn is_good(&self, count: u32) -> bool {
         self.len != 0
             && self.stride() <= u16::MAX.into()
             && ((self.addr as i64) >= 0 || self.addr.checked_add(self.span(count)).is_some())
@@ -66,23 +66,14 @@ impl<'a> Repeat<'a> {
         Self { start, ..self }
     }
 
-    /// Checks and writes as many of `strands` as there are slots, and sums their lengths.
+    /// Checks and writes some of the strands, and sums their lengths.
     #[inline(always)]
     fn write(&self, strands: &[Strand], slots: &mut [RepeatEntry]) -> Result<u64, Error> {
-        if self.strands.len().wrapping_sub(1) >= u16::MAX.into() || self.count == 0 {
-            return Err(first_fault(self.strands, self.count));
+        let possible = self.strands.len() <= u16::MAX.into() && self.count > 0;
+        match if possible { kernel::strands(strands, self.count, slots) } else { 0 } {
+            0 => Err(first_fault(self.strands, self.count)),
+            sum => Ok(sum),
         }
-        let mut sum = 0;
-        for (strand, slot) in strands.iter().zip(slots) {
-            let Strand { addr, len, lkey, .. } = *strand;
-            if !strand.is_good(self.count) {
-                return Err(first_fault(self.strands, self.count));
-            }
-            let fields = ((strand.stride() << 16) + u64::from(len)) << 32 | u64::from(lkey.0);
-            *slot = transmute!([fields.to_be(), addr.to_be()]);
-            sum += u64::from(len);
-        }
-        Ok(sum)
     }
 
     #[inline(always)]
@@ -124,10 +115,13 @@ impl Table for Repeat<'_> {
     }
 
     fn fill(&mut self, out: &mut [Block]) -> Result<(), Error> {
+        if out.is_empty() {
+            return Ok(());
+        }
         let slots = padded(out);
-        let (header, slots) = slots.split_at_mut(slots.len().min(usize::from(self.written == 0)));
+        let (header, slots) = slots.split_at_mut(usize::from(self.written == 0));
         let rest = &self.strands[self.written.saturating_sub(1)..];
-        self.write(rest, slots)?;
+        self.write(&rest[..rest.len().min(slots.len())], slots)?;
         self.written += header.len() + slots.len();
         if let [header] = header {
             self.cycle_bytes = self.strands.iter().map(|strand| u64::from(strand.len)).sum();

@@ -59,7 +59,7 @@ impl<'q, Q: Sends> Batch<'q, Q> {
     ) -> Result<Key, Error> {
         let (fence, old) = (self.queue.fence(Act::Register), key.state().get());
         let (sender, mode, blocks) = (self.queue.sender(), table.mode(), table.blocks());
-        let new = old.next_tag().live(true).granting(access);
+        let new = old.registered().granting(access);
         // The usual case is told apart first, by the fewest tests that rule out every refusal.
         // It then has no call in it but the table's kernel, and its values stay in registers.
         let usual = mode != Mode::Mtt
@@ -100,7 +100,7 @@ impl<'q, Q: Sends> Batch<'q, Q> {
     ) -> Result<(), Error> {
         let old = state(queue.sender(), key, Check::Free)?;
         check_fit(key, &table, 0)?;
-        let new = old.next_tag().live(true).granting(access);
+        let new = old.registered().granting(access);
         let request = registration(queue.sender(), new.key(), &table, access, old.rare_rights());
         // SAFETY: the caller's promise.
         unsafe { load(queue, stream, key.state(), Update::new(request, table), new) }

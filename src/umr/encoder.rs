@@ -2,6 +2,7 @@
 
 use core::mem::offset_of;
 
+use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromBytes, IntoBytes, transmute, transmute_mut};
 
 use super::limits::Limits;
@@ -53,6 +54,7 @@ pub struct Encoder<'ring> {
     pub(super) ring: Ring<'ring>,
     pub(super) limits: Limits,
     pub(super) qpn: u32,
+    template: CtrlTemplate,
     signatures: bool,
 }
 
@@ -63,6 +65,24 @@ pub struct DoorbellWrite {
     pub index: u16,
     /// The start of the last WQE, for one 64-bit store to the doorbell register.
     pub register: [u8; 8],
+}
+
+/// The first 8 bytes of a UMR at position 0, shifted up by a byte. The index is then on top,
+/// where adding a position wraps it.
+#[derive(Clone, Copy, Debug)]
+struct CtrlTemplate(u64);
+
+impl CtrlTemplate {
+    fn new(qpn: u32, index: u16) -> Self {
+        let ctrl = CtrlSegment::new(Opcode::Umr, index, qpn, 0);
+        Self((u64::from(ctrl.opmod_index_opcode.get()) << 32 | u64::from(ctrl.qpn_ds.get())) << 8)
+    }
+
+    #[inline(always)]
+    fn fill(self, position: u64, opcode: Opcode, ds: u8) -> U64 {
+        let opcode = u64::from(u8::from(opcode) ^ u8::from(Opcode::Umr));
+        U64::new((self.0 ^ opcode << 40).wrapping_add((position << 48) + (u64::from(ds) << 8)) >> 8)
+    }
 }
 
 /// The size of a WQE that is known to be within the limit.
@@ -97,7 +117,15 @@ impl<'ring> Encoder<'ring> {
 
     pub(super) fn over(ring: Ring<'ring>, qpn: u32, caps: &Capabilities) -> Result<Self, Error> {
         within("the QP number", qpn as usize, 0xff_ffff)?;
-        Ok(Self { ring, limits: Limits::new(caps), qpn, signatures: false })
+        let template = CtrlTemplate::new(qpn, ring.index(0));
+        Ok(Self { ring, limits: Limits::new(caps), qpn, template, signatures: false })
+    }
+
+    /// Starts again at index 0, as a QP does after a reset.
+    #[cfg(feature = "std")]
+    pub(super) fn restart(&mut self) {
+        self.ring.restart();
+        self.template = CtrlTemplate::new(self.qpn, self.ring.index(0));
     }
 
     /// Signs every WQE as it is published, for a QP that checks signatures.
@@ -325,11 +353,12 @@ impl<'ring> Encoder<'ring> {
             (Fence::Reads, true) => Fence::SmallAndReads,
             (fence, _) => fence,
         };
-        let (index, qpn, fm_ce_se) = (self.index(), self.qpn, fence as u8 | delivery.events);
+        let first = self.template.fill(self.ring.head(), opcode, size.ds);
+        let rest = [U32::new((fence as u8 | delivery.events).into()), U32::new(imm)];
         self.ring.append(
             size.blocks,
             #[inline(always)]
-            move |out| build(CtrlSegment::with(opcode, index, qpn, size.ds, fm_ce_se, imm), out),
+            move |out| build(transmute!([first, transmute!(rest)]), out),
         )
     }
 

@@ -1,5 +1,7 @@
 //! What a UMR asks of a key, apart from its table. Building one touches no queue.
 
+use zerocopy::big_endian::U32;
+
 use super::Error;
 use crate::mtt::{self, Table};
 use crate::wire::{
@@ -279,7 +281,9 @@ impl Request {
     pub(super) fn context(&self, mode: Option<Mode>) -> MkeyContext {
         let mut mkc = MkeyContext {
             flags: self.mkc_flags.into(),
-            qpn_tag: (MkeyContext::UNBOUND << 8 | u32::from(self.tag)).into(),
+            qpn_tag: U32::from_bytes(
+                (u32::from(self.tag) << 24 | MkeyContext::UNBOUND).to_le_bytes(),
+            ),
             flags_pd: (self.flags_pd | self.pd).into(),
             start_addr: self.start.into(),
             page_size: u32::from(self.page_shift).into(),

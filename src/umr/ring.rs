@@ -112,7 +112,7 @@ impl<'a> Ring<'a> {
     /// The producer index of a position.
     #[inline]
     pub fn index(&self, position: u64) -> u16 {
-        (position - self.origin) as u16
+        position.wrapping_sub(self.origin) as u16
     }
 
     /// The blocks that new WQEs may take.

@@ -88,26 +88,11 @@ impl CtrlSegment {
     /// An unsignalled, unfenced segment for a WQE of `ds` octowords.
     #[inline]
     pub fn new(opcode: Opcode, index: u16, qpn: u32, ds: u8) -> Self {
-        Self::with(opcode, index, qpn, ds, 0, 0)
-    }
-
-    /// The whole segment, put together in words so that it takes few stores.
-    #[inline(always)]
-    pub(crate) fn with(
-        opcode: Opcode,
-        index: u16,
-        qpn: u32,
-        ds: u8,
-        fm_ce_se: u8,
-        imm: u32,
-    ) -> Self {
-        let index_opcode = u64::from(index) << 8 | u64::from(u8::from(opcode));
-        let first = index_opcode << 32 | u64::from(qpn << 8 | u32::from(ds));
-        let flags = u32::from(fm_ce_se);
-        zerocopy::transmute!([
-            U64::new(first),
-            zerocopy::transmute!([U32::new(flags), U32::new(imm)])
-        ])
+        Self {
+            opmod_index_opcode: U32::new(u32::from(index) << 8 | u32::from(u8::from(opcode))),
+            qpn_ds: U32::new(qpn << 8 | u32::from(ds)),
+            ..Self::default()
+        }
     }
 
     /// What the WQE does.

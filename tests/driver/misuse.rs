@@ -169,9 +169,9 @@ fn a_mapping_whose_remap_failed_can_be_unmapped_on_a_data_qp() {
 #[test]
 fn a_feature_that_stalls_or_talks_nonsense_is_a_feature_that_is_missing() {
     // The plain trial has 9 completions. Those after it are of unproven features.
-    for fault in [Fault::LostCompletion, Fault::NonsenseCqe] {
+    for (fault, after) in [(Fault::LostCompletion, 10), (Fault::NonsenseCqe, 9)] {
         let sim = Sim::ordinary();
-        sim.inject_after(10, fault);
+        sim.inject_after(after, fault);
         let support = Nic::new(sim.device()).unwrap().support();
         assert_eq!((support.ksm, support.offsets), (false, true));
     }

@@ -8,8 +8,8 @@ mod avx2;
 #[cfg(all(target_arch = "aarch64", target_feature = "neon", target_endian = "little"))]
 mod neon;
 
-use super::{Sge, entries_of};
-use crate::wire::{Block, Klm, Mtt};
+use super::{Sge, Strand, entries_of};
+use crate::wire::{Block, Klm, Mtt, RepeatEntry};
 
 /// The lengths that a kernel takes without suspicion: `min` to `min + span`.
 #[derive(Clone, Copy, Debug)]
@@ -66,6 +66,33 @@ fn portable_klms(list: &[Sge], lengths: Lengths, out: &mut [Block]) -> u64 {
         }
         *klm = Klm::new(sge.addr, sge.len, sge.lkey);
         sum += len;
+    }
+    sum
+}
+
+/// Writes up to 65,535 `strands` of `count` pieces to the first slots of `out`.
+///
+/// Returns the sum of their lengths, or 0 if one is not good.
+#[inline(always)]
+pub(super) fn strands(strands: &[Strand], count: u32, out: &mut [RepeatEntry]) -> u64 {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(cpu) = avx2::Avx2::detect() {
+        return cpu.strands(strands, count, out);
+    }
+    portable_strands(strands, count, out)
+}
+
+#[cfg_attr(target_arch = "x86_64", inline(never))]
+fn portable_strands(strands: &[Strand], count: u32, out: &mut [RepeatEntry]) -> u64 {
+    let mut sum = 0;
+    for (strand, slot) in strands.iter().zip(out) {
+        if !strand.is_good(count) {
+            return 0;
+        }
+        let Strand { addr, len, skip, lkey } = *strand;
+        let (stride, len) = (((len + skip) as u16).into(), (len as u16).into());
+        *slot = RepeatEntry { stride, len, key: lkey.0.into(), addr: addr.into() };
+        sum += u64::from(strand.len);
     }
     sum
 }
@@ -132,6 +159,35 @@ mod tests {
                 assert_eq!(verdict, portable_klms(list, lengths, &mut plain[..blocks]));
                 assert_eq!(verdict != 0, kind < 3);
                 assert!(verdict == 0 || fast[..blocks] == plain[..blocks]);
+            }
+        }
+    }
+
+    #[test]
+    fn vector_and_portable_strands_agree_on_bytes_and_verdicts() {
+        let spoilers: [fn(&mut Strand); 8] = [
+            |it| (it.len, it.skip) = (0xffff, 0),
+            |it| (it.len, it.skip) = (1, 0xfffe),
+            |it| it.addr = 1 << 48,
+            |it| it.addr = u64::MAX,
+            |it| it.len = 0,
+            |it| (it.len, it.skip) = (0x1_0000, 0),
+            |it| (it.len, it.skip) = (1, 0xffff),
+            |it| (it.len, it.skip) = (2, u32::MAX),
+        ];
+        for (count, at) in (1..=7).flat_map(|count| (0..count).map(move |at| (count, at))) {
+            for (kind, spoil) in spoilers.iter().enumerate() {
+                let mut list: [Strand; 7] = core::array::from_fn(|i| {
+                    let bits = scramble(i);
+                    let (len, skip) = ((bits >> 49) as u32 | 1, bits as u32 & 0x7fff);
+                    Strand { addr: bits >> 16, len, skip, lkey: Key(bits as u32) }
+                });
+                spoil(&mut list[at]);
+                let [mut fast, mut plain] = [[RepeatEntry::default(); 8]; 2];
+                let verdict = strands(&list[..count], 9, &mut fast);
+                assert_eq!(verdict, portable_strands(&list[..count], 9, &mut plain));
+                assert_eq!(verdict != 0, kind < 3);
+                assert!(verdict == 0 || fast == plain);
             }
         }
     }
