@@ -162,7 +162,8 @@ struct mlx5_umr_token {
 
 // One change to a key. Fields that its `op` does not use are not read.
 //
-// A key stays on one queue until its request has ended. The device and the key's holders may
+// A key stays on one queue until its request has ended. A request that failed on a dead queue has
+// ended only once `mlx5_umr_queue_destroy` has returned 0. The device and the key's holders may
 // access the memory that it names until an invalidation has ended or the key is destroyed.
 struct mlx5_umr_request {
   // One of `MLX5_UMR_OP_*`.

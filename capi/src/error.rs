@@ -40,8 +40,10 @@ impl Errno {
     #[inline(never)]
     pub(crate) fn new(errno: c_int, why: impl Display) -> Self {
         MESSAGE.with_borrow_mut(|message| {
-            message.fill(0);
-            let _cut_short = write!(&mut message[..MESSAGE_BYTES - 1], "{why}");
+            let mut room = &mut message[..MESSAGE_BYTES - 1];
+            let _cut_short = write!(room, "{why}");
+            let end = MESSAGE_BYTES - 1 - room.len();
+            message[end] = 0;
         });
         NonZero::new(errno).map_or(Self::IO, Self)
     }
@@ -49,6 +51,21 @@ impl Errno {
     #[cold]
     pub(crate) fn invalid(why: impl Display) -> Self {
         Self::new(libc::EINVAL, why)
+    }
+
+    /// Posts are all or nothing, so `EAGAIN` must not send the caller back to a queue that is empty.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn unless_hopeless(self, fails_when_idle: impl FnOnce() -> bool) -> Self {
+        if self.is_again() && fails_when_idle() {
+            let why = "the batch outgrows the queue's ring or staging: post it in parts";
+            return Self::new(libc::E2BIG, why);
+        }
+        self
+    }
+
+    pub(crate) fn is_again(self) -> bool {
+        self.0.get() == libc::EAGAIN
     }
 
     #[cold]
@@ -128,7 +145,7 @@ impl From<device::Error> for Errno {
         let errno = match error {
             Call { errno, .. } => errno,
             Allocation { .. } | LockedMemory { .. } | Vfio(V::LockedMemory) => libc::ENOMEM,
-            NotPrivileged => libc::EPERM,
+            NotPrivileged | Forked => libc::EPERM,
             Permission | Vfio(V::Permission { .. }) => libc::EACCES,
             KeySize { entries: 0, .. } | ForeignContext | NoSuchPort { .. } => libc::EINVAL,
             Vfio(V::BadAddress) => libc::EINVAL,

@@ -85,7 +85,8 @@ pub unsafe extern "C" fn mlx5_umr_mapper_post(
             let sends = Sends::read(work.sends)?;
             unmaps.iter().try_for_each(|&id| mappings.get(id).map(drop))?;
 
-            let (mut batch, mut mapped) = (mapper.batch(*qps.get(qp)?)?, 0);
+            let qp = *qps.get(qp)?;
+            let (mut batch, mut mapped) = (mapper.batch(qp)?, 0);
             let post = || {
                 batch.set_wr_id(work.wr_id);
                 while mapped < work.map_count {
@@ -99,13 +100,18 @@ pub unsafe extern "C" fn mlx5_umr_mapper_post(
                 }?));
                 Ok(())
             };
-            post().inspect_err(|_: &Errno| {
+            post().map_err(|errno: Errno| {
                 for index in 0..mapped {
                     let id = (&raw mut (*maps.add(index).as_ptr()).mapping).replace(0);
                     let _ours = mappings.update(id, |_dropped| (None, Ok(())));
                 }
                 // This frees the slots of the dropped mappings.
                 mapper.reap();
+                errno.unless_hopeless(|| {
+                    let all = mapper.batch(qp).and_then(MapBatch::ring_unsignalled);
+                    all.and_then(|all| Ok(mapper.data_queue(qp)?.status(all).is_ready()))
+                        == Ok(true)
+                })
             })
         })
     })

@@ -165,7 +165,13 @@ unsafe extern "C" fn post<const OP: u32, const ONE: bool>(
             let (token, sends) = (output("token", token)?, Sends::read(sends)?);
             let mut batch = queue.batch();
             batch.set_wr_id(wr_id);
-            add_requests::<OP, ONE>(&mut batch, requests, count)?;
+            if let Err(errno) = add_requests::<OP, ONE>(&mut batch, requests, count) {
+                drop(batch);
+                return Err(errno.unless_hopeless(|| {
+                    // An empty batch posts nothing, and its token covers all before it.
+                    queue.batch().ring_unsignalled().is_ok_and(|all| queue.status(all).is_ready())
+                }));
+            }
             token.write(Token::new(match sends {
                 None => batch.ring(),
                 Some((wrs, build)) => batch.ring_with(wrs, build),

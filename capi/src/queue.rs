@@ -8,7 +8,7 @@ use mlx5_umr::umr;
 use crate::argument::{self, deadline, output};
 use crate::error::{Errno, call};
 use crate::handle::{self, Kind};
-use crate::request::{add_requests, specialised};
+use crate::request::{MIXED, add_requests, specialised};
 use crate::{Config, Nic, Request, Token};
 
 /// A QP of ours that carries nothing but UMRs, with its CQ. It recovers from errors by itself.
@@ -65,7 +65,15 @@ unsafe extern "C" fn post<const OP: u32, const ONE: bool>(
         handle::with(queue, |Queue(queue)| {
             let flags = argument::flags("flags", flags, MLX5_UMR_POST_UNSIGNALLED)?;
             let (token, mut batch) = (output("token", token)?, queue.batch());
-            add_requests::<OP, ONE>(&mut batch, requests, count)?;
+            if let Err(errno) = add_requests::<OP, ONE>(&mut batch, requests, count) {
+                drop(batch);
+                // The poll may be what empties the queue, so only a trial after it can tell.
+                return Err(errno.unless_hopeless(move || {
+                    queue.poll(queue.everything()).is_ready()
+                        && add_requests::<MIXED, false>(&mut queue.batch(), requests, count)
+                            .is_err_and(Errno::is_again)
+                }));
+            }
             token.write(Token::new(match flags {
                 0 => batch.ring(),
                 _ => batch.ring_unsignalled(),

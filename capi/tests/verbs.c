@@ -9,7 +9,7 @@
 #define EXPECT(call, code, words) expect(call, code, words, __LINE__)
 
 enum { FRAGMENTS = 300, LENGTH = 24, SPACING = 64, TOTAL = FRAGMENTS * LENGTH };
-enum { CREDITS = 8, WAIT_MS = 60000, UMR_ID = 1, SEND_ID = 2 };
+enum { CREDITS = 8, POOL_KEYS = 100, WAIT_MS = 60000, UMR_ID = 1, SEND_ID = 2 };
 
 static struct {
     unsigned char scattered[(FRAGMENTS + 1) * SPACING], flat[TOTAL];
@@ -115,6 +115,13 @@ static void a_refused_batch_keeps_no_mapping_and_no_key(uint64_t qp) {
         EXPECT(mlx5_umr_mapper_post(mapper, qp, &batch, &token), E2BIG, "is 9, and the limit is 8");
     REQUIRE(maps[0].mapping == 0);
 
+    // A batch that is larger than the QP's whole ring.
+    static struct mlx5_umr_map_request many[POOL_KEYS];
+    for (size_t i = 0; i < POOL_KEYS; i++)
+        many[i] = maps[0];
+    batch.maps = many, batch.map_count = POOL_KEYS;
+    EXPECT(mlx5_umr_mapper_post(mapper, qp, &batch, &token), E2BIG, "in parts");
+
     uint64_t stale = 0;
     struct mlx5_umr_sends no_builder = {&SIGNALLED, 1, NULL, NULL};
     struct mlx5_umr_sends no_wrs = {NULL, 1, write_into, NULL};
@@ -182,6 +189,11 @@ static void a_qp_counts_credits_and_knows_its_tokens(void) {
     EXPECT(mlx5_umr_qp_post(qp, NULL, 1, UMR_ID, NULL, &token), EINVAL, "`requests` is null");
     EXPECT(mlx5_umr_qp_post(qp, &umr, 1, UMR_ID, NULL, NULL), EINVAL, "`token` is null");
 
+    static struct mlx5_umr_request many[1000];
+    for (size_t i = 0; i < 1000; i++)
+        many[i] = umr;
+    EXPECT(mlx5_umr_qp_post(qp, many, 1000, UMR_ID, NULL, &token), E2BIG, "in parts");
+
     struct mlx5_umr_sends unsignalled = {0};
     for (int i = 1; i <= CREDITS; i++)
         OK(mlx5_umr_qp_post(qp, &umr, 1, i, i < CREDITS ? &unsignalled : NULL, &token));
@@ -232,6 +244,7 @@ int main(void) {
 
     struct mlx5_umr_config config = mlx5_umr_config_default();
     config.remote_invalidation = 1;
+    config.keys = POOL_KEYS;
     OK(mlx5_umr_nic_borrow(verbs.context, verbs.pd, &nic));
     // The probes read through dead keys on purpose.
     uint64_t by_probes = violations();

@@ -89,6 +89,18 @@ fn a_full_queue_refuses_until_a_token_is_waited_for() {
 }
 
 #[test]
+fn a_batch_that_can_never_fit_is_not_told_to_try_again() {
+    let rig = Rig::new();
+    let list = rig.list(4096);
+    let outgrows_ring = vec![invalidate(rig.key); 3000];
+    let outgrows_staging = [register(rig.key, &list), invalidate(rig.key)].repeat(40);
+    for mut requests in [outgrows_ring, outgrows_staging] {
+        assert_eq!(rig.post(&mut requests), libc::E2BIG, "{}", message());
+    }
+    ok(rig.post(&mut [register(rig.key, &list)]));
+}
+
+#[test]
 fn a_mapping_is_reachable_until_it_is_reclaimed() {
     let rig = Rig::new();
     for count in [1, 16, 512, 10_000] {
