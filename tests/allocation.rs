@@ -175,3 +175,15 @@ fn refilling_a_list_and_a_peers_invalidation_cost_nothing() {
     };
     assert_eq!(steady_cost(&rig, round), (0, 0));
 }
+
+#[test]
+fn a_pool_that_grew_while_its_keys_were_out_has_room_for_them_all() {
+    let rig = Rig::ordinary();
+    let mut mapper = rig.mapper(4, 4);
+    let mappings = [(); 4].map(|()| map(&mut mapper, rig.ragged(3), Direction::Sink).0);
+    let mut unmappings = Vec::from(mappings.map(|mapping| mapper.unmap(mapping)));
+    mapper.reserve(KeySpec::klm(4), 1).unwrap();
+    let mut lists = Vec::with_capacity(4);
+    let reclaim = || lists.extend(unmappings.drain(..).map(|it| mapper.reclaim(it).unwrap()));
+    assert_eq!(cost(&rig, reclaim), (0, 0));
+}

@@ -350,6 +350,19 @@ fn rewinding_stops_at_what_is_published() {
 }
 
 #[test]
+fn rewinding_never_brings_back_a_withdrawn_wqe() {
+    let mut ring = [DIRTY; 16];
+    let mut encoder = Encoder::new(&mut ring, 1, 0, &privileged()).unwrap();
+    let marks = [(); 2].map(|()| {
+        encoder.push(Request::new(KEY)).unwrap();
+        encoder.mark()
+    });
+    marks.into_iter().for_each(|mark| encoder.rewind(mark));
+    let write = encoder.publish().unwrap();
+    assert_eq!((write.index, &write.register[..]), (2, &ring[0].0[..8]));
+}
+
+#[test]
 fn room_is_counted_in_blocks_across_the_index_wrap() {
     let mut ring = [DIRTY; 8];
     let mut encoder = Encoder::new(&mut ring, 1, 65_533, &privileged()).unwrap();

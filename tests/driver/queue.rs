@@ -103,6 +103,8 @@ fn a_request_of_several_wqes_fits_whole_or_is_refused() {
     (0..3).for_each(|_| unsafe { batch.invalidate(&mut filler) }.unwrap());
     let full = Error::Full { what: "ring blocks", needed: 2, free: 0 };
     assert_eq!(unsafe { batch.invalidate(&mut key) }, Err(full));
+    let full = Error::Full { what: "ring blocks", needed: 3, free: 0 };
+    assert_eq!(unsafe { batch.register(&mut filler, Klms::new(&list), READ) }, Err(full));
     let token = batch.ring_unsignalled().unwrap();
     assert_eq!((ring.index() - before, key.is_live()), (30, true));
     queue.wait(token, soon()).unwrap();

@@ -38,7 +38,9 @@ fn verdict(table: impl Table + Clone) -> Result<u64, Error> {
     let by_block = fill_by_block(table.clone());
     assert_eq!(by_block.as_ref().map(|(_, len)| *len).map_err(|error| *error), checked);
     if let Ok(by_block) = by_block {
-        assert_eq!(filled::<Block>(table), by_block);
+        let mut whole = vec![DIRTY; table.blocks()];
+        let len = table.clone().fill_whole(&mut whole).unwrap();
+        assert_eq!([&filled::<Block>(table), &(whole, len)], [&by_block; 2]);
     }
     checked
 }
@@ -198,8 +200,12 @@ fn a_repeat_block_is_refused_rather_than_cut_to_16_bits() {
         let overflow = Error::AddressOverflow { index, addr: TOP - 209, len: 210 };
         assert_eq!(with(TOP - 209, 10, 90), Err(overflow));
     }
-    let many = vec![strand(TOP - 1, 1, 0); 65_536];
-    assert_eq!(Repeat::new(&many[1..], 1).check(), Ok(65_535));
+    let widest = Error::AddressOverflow { index: 0, addr: TOP - 65_535, len: 65_536 };
+    assert_eq!(verdict(Repeat::new(&[strand(TOP - 65_535, 1, 65_534)], 2)), Err(widest));
+    let mut most = vec![strand(TOP - 1, 1, 0); 65_535];
+    assert_eq!(Repeat::new(&most, 1).check(), Ok(65_535));
+    most[9].len = 0;
+    assert_eq!(Repeat::new(&most, 1).check(), Err(Error::ZeroLength { index: 9 }));
     let many = vec![strand(0, 1, 0); 65_536];
     assert_eq!(Repeat::new(&many, 1).check(), Err(Error::Strands { strands: 65_536 }));
     assert_eq!(verdict(Repeat::new(&many[..1], 0)), Err(Error::Empty));
@@ -331,6 +337,7 @@ fn prefixes_of_pages_cover_the_list_once() {
             let (table, consumed) = Pages::prefix(rest, offset, 12, max_entries).unwrap();
             let pages = page_addresses(table);
             assert!(pages.len() <= max_entries);
+            assert!(consumed.fragments > 0 || consumed.offset > offset);
             assert_eq!(table.start(), rest[0].addr + offset);
             let at = |at: u64| pages[(at / PAGE) as usize] + at % PAGE;
             seen.extend(halves(table.start() % PAGE, table.len_bytes()).map(at));
