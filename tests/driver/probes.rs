@@ -110,3 +110,11 @@ fn the_loopback_peer_moves_data_in_pieces_and_outlives_a_refusal() {
     assert_eq!([&seen, &bytes_of(&list)], [&data; 2]);
     assert_eq!((rig.sim.stats().resets - resets, rig.broken_rules()), (2, vec![14, 14]));
 }
+
+#[test]
+fn a_card_that_shows_the_wrong_page_is_not_used() {
+    let mut card = Spy::new(&Sim::ordinary());
+    card.mixes_pages = true;
+    let refused = Nic::new(std::sync::Arc::new(card)).unwrap_err();
+    assert!(refused.to_string().contains("other bytes"), "{refused}");
+}

@@ -209,6 +209,7 @@ fn a_repeat_block_is_refused_rather_than_cut_to_16_bits() {
     let many = vec![strand(0, 1, 0); 65_536];
     assert_eq!(Repeat::new(&many, 1).check(), Err(Error::Strands { strands: 65_536 }));
     assert_eq!(verdict(Repeat::new(&many[..1], 0)), Err(Error::Empty));
+    assert_eq!(verdict(Repeat::new(&most[9..10], 0)), Err(Error::Empty));
     assert_eq!(verdict(Repeat::new(&[], 1)), Err(Error::Empty));
 }
 

@@ -2,8 +2,8 @@
 
 use std::cell::Cell;
 use std::ptr::NonNull;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, OnceLock};
 
 use mlx5_umr::device::{Device, Error, Pinning, RawQueue, RawSendQueue};
 use mlx5_umr::sim::Sim;
@@ -19,11 +19,15 @@ pub struct Spy {
     sim: Sim,
     newest: Mutex<Option<Ring>>,
     commands: AtomicU64,
+    /// Whether the first region pinned shows its second page in place of its first.
+    pub mixes_pages: bool,
+    first_region: OnceLock<usize>,
 }
 
 impl Spy {
     pub fn new(sim: &Sim) -> Self {
-        Self { sim: sim.clone(), newest: Mutex::new(None), commands: AtomicU64::new(0) }
+        let (newest, commands, first_region) = Default::default();
+        Self { sim: sim.clone(), newest, commands, mixes_pages: false, first_region }
     }
 
     /// The ring of the QP that was created last.
@@ -66,6 +70,7 @@ unsafe impl Device for Spy {
     }
 
     unsafe fn pin(&self, memory: NonNull<[u8]>, access: Access) -> Result<Pinning, Error> {
+        self.first_region.get_or_init(|| memory.cast::<u8>().as_ptr().expose_provenance());
         unsafe { self.command().pin(memory, access) }
     }
 
@@ -88,6 +93,10 @@ unsafe impl Device for Spy {
     }
 
     fn progress(&self) {
+        if let (true, Some(&addr)) = (self.mixes_pages, self.first_region.get()) {
+            let page = std::ptr::with_exposed_provenance_mut::<[u8; 4096]>(addr);
+            unsafe { page.copy_from(page.add(1), 1) };
+        }
         MODEL_RUNS.set(true);
         self.sim.progress();
         MODEL_RUNS.set(false);
