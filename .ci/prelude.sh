@@ -1,4 +1,4 @@
-# What .ci/capi, .ci/sideway, .ci/aarch64 and .ci/packages start with.
+# What the scripts here start with.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 root=$PWD
