@@ -89,7 +89,7 @@ impl Table for Klms<'_> {
         self.len_bytes
     }
 
-    #[inline]
+    #[inline(always)]
     fn fill(&mut self, out: &mut [Block]) -> Result<(), Error> {
         let rest = &self.list[self.written..];
         match &rest[..rest.len().min(out.len() * 4)] {

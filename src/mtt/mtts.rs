@@ -52,7 +52,7 @@ impl Table for Mtts<'_> {
         Some(self.shift)
     }
 
-    #[inline]
+    #[inline(always)]
     fn fill(&mut self, out: &mut [Block]) -> Result<(), Error> {
         let rest = &self.pages[self.written..];
         let pages = &rest[..rest.len().min(out.len() * 8)];

@@ -82,11 +82,11 @@ fn klms(list: &[Sge], lengths: Lengths, out: &mut [Block]) -> u64 {
         sums = _mm256_add_epi64(sums, _mm256_srli_epi64::<32>(checked([a, b])));
     };
 
-    let (whole, tail) = list.as_chunks::<4>();
-    if let ([sges], [], [block]) = (whole, tail, &mut *out) {
+    if let (Ok(sges), [block, ..]) = (<&[Sge; 4]>::try_from(list), &mut *out) {
         // Setting up the loop would cost as much again.
         write(bytemuck::cast(*sges), min, block);
     } else {
+        let (whole, tail) = list.as_chunks::<4>();
         for (sges, block) in whole.iter().zip(&mut *out) {
             write(bytemuck::cast(*sges), min, block);
         }
