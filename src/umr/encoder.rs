@@ -53,6 +53,7 @@ pub(super) const POINTER_BLOCKS: usize = HEADER_BLOCKS + 1;
 pub struct Encoder<'ring> {
     pub(super) ring: Ring<'ring>,
     pub(super) limits: Limits,
+    #[cfg_attr(not(feature = "std"), expect(dead_code, reason = "only recovery reads it"))]
     pub(super) qpn: u32,
     template: CtrlTemplate,
     signatures: bool,
