@@ -21,6 +21,7 @@ mod property;
 mod queue;
 mod release;
 mod requests;
+mod shortcut;
 mod staging;
 mod systems;
 mod tables;
