@@ -30,7 +30,10 @@ fn refusal(rig: &Rig, key: &mut Mkey, table: impl Table, access: Access) -> Erro
 fn a_table_must_fit_its_key() {
     let rig = Rig::ordinary();
     let (klm, ksm) = (&mut rig.key(KeySpec::klm(4)), &mut rig.key(KeySpec::ksm(4, 13)));
-    assert_eq!(limit(refusal(&rig, klm, Klms::new(&[PAGE; 5]), READ)), (5, 4));
+    for entries in 5..=8 {
+        let error = refusal(&rig, klm, Klms::new(&vec![PAGE; entries]), READ);
+        assert_eq!(limit(error), (entries as u64, 4));
+    }
     assert_eq!(refusal(&rig, klm, Klms::new(&[]), READ), mtt::Error::Empty.into());
     let slots = || Ksms::new(&[PAGE], 12).unwrap();
     let wrong_mode = Error::WrongMode { table: Mode::Ksm, key: Mode::Klm };
