@@ -310,3 +310,21 @@ fn a_queues_sizes_are_checked_or_rounded_up() {
     }
     assert_eq!((rig.sim.stats().queues, rig.sim.stats().regions), (0, 0));
 }
+
+#[test]
+fn a_post_waits_exactly_when_its_inline_table_has_no_room() {
+    let rig = Rig::ordinary();
+    let memory = rig.memory(1 << 20);
+    let config = QueueConfig { timeout: Duration::from_millis(2), ..ring_of(32) };
+    for (entries, free_blocks, outcome) in [(1, 2, Err(Error::Timeout)), (16, 6, Ok(()))] {
+        let (mut key, list) = (rig.key(KeySpec::klm(16)), memory.sges(&ragged(entries)));
+        let mut queue = rig.watched_queue(&config).0;
+        rig.sim.hold(true);
+        for _ in 0..(30 - free_blocks) / 2 {
+            let _ = queue.post(|it| unsafe { it.invalidate(&mut key) }).unwrap();
+        }
+        let posted = queue.post(|it| unsafe { it.register(&mut key, Klms::new(&list), READ) });
+        assert_eq!(posted.map(drop), outcome);
+        rig.sim.hold(false);
+    }
+}
