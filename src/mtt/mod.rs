@@ -141,6 +141,14 @@ fn entries_of<E: FromBytes + IntoBytes + Immutable + KnownLayout>(out: &mut [Blo
     <[E]>::mut_from_bytes(out.as_mut_bytes()).expect("a block holds whole entries")
 }
 
+/// Zeroes the last block, but for its first entry, which is never padding.
+#[inline(always)]
+fn pad(out: &mut [Block], entry_bytes: usize) {
+    if let Some(last) = out.last_mut() {
+        last.0[entry_bytes..].fill(0);
+    }
+}
+
 /// Checks that a fragment is neither empty nor wraps round, and returns its end.
 #[inline]
 fn fragment_end(index: usize, addr: u64, len: u64) -> Result<u64, Error> {

@@ -1,8 +1,8 @@
 //! Repeat blocks: a pattern of strided pieces, however long, in a few entries.
 
-use zerocopy::transmute;
+use zerocopy::{NativeEndian, U64, transmute, transmute_mut};
 
-use super::{Error, Table, entries_of, kernel};
+use super::{Error, Table, entries_of, kernel, pad};
 use crate::wire::{Block, Key, Mode, RepeatEntry, RepeatHeader};
 
 /// Pieces of `len` bytes with `skip` bytes between them. It has the layout of
@@ -77,14 +77,19 @@ impl<'a> Repeat<'a> {
     }
 
     #[inline(always)]
-    fn header(&self) -> RepeatEntry {
-        transmute!(RepeatHeader {
+    fn write_header(&self, slot: &mut RepeatEntry) {
+        let header = RepeatHeader {
             cycle_bytes: (self.cycle_bytes as u32).into(),
             marker: RepeatHeader::MARKER.into(),
             repeat_count: self.count.into(),
             reserved: 0.into(),
             entries: (self.strands.len() as u16).into(),
-        })
+        };
+        // Two words take fewer stores than five fields.
+        let (words, values): (&mut [U64<NativeEndian>; 2], [u64; 2]) =
+            (transmute_mut!(slot), transmute!(header));
+        words[0].set(values[0]);
+        words[1].set(values[1]);
     }
 }
 
@@ -125,7 +130,7 @@ impl Table for Repeat<'_> {
         self.written += header.len() + slots.len();
         if let [header] = header {
             self.cycle_bytes = self.strands.iter().map(|strand| u64::from(strand.len)).sum();
-            *header = self.header();
+            self.write_header(header);
         }
         Ok(())
     }
@@ -134,16 +139,14 @@ impl Table for Repeat<'_> {
     fn fill_whole(mut self, out: &mut [Block]) -> Result<u64, Error> {
         let (header, slots) = padded(out).split_first_mut().ok_or(Error::Empty)?;
         self.cycle_bytes = self.write(self.strands, slots)?;
-        *header = self.header();
+        self.write_header(header);
         Ok(self.len_bytes())
     }
 }
 
 #[inline(always)]
 fn padded(out: &mut [Block]) -> &mut [RepeatEntry] {
-    if let Some(last) = out.last_mut() {
-        *last = Block::ZERO;
-    }
+    pad(out, size_of::<RepeatEntry>());
     entries_of(out)
 }
 

@@ -32,15 +32,13 @@ const STATED: Access = Access::LOCAL_WRITE.union(Access::REMOTE_READ).union(Acce
 #[must_use = "dropping a batch takes its requests back"]
 pub struct Batch<'q, Q: Sends> {
     pub(super) queue: &'q mut Q,
-    pub(super) from: u64,
-    /// Submit and wait when room runs out, instead of refusing.
-    streaming: bool,
+    stream: Stream,
 }
 
 impl<'q, Q: Sends> Batch<'q, Q> {
     #[inline(always)]
     pub(super) fn new(queue: &'q mut Q, streaming: bool) -> Self {
-        Self { from: queue.sender().encoder.ring.head(), queue, streaming }
+        Self { stream: streaming.then(|| queue.sender().encoder.ring.published()), queue }
     }
 
     /// Makes a free key live over `table`, with `access` and the next tag, and returns its value.
@@ -84,7 +82,7 @@ impl<'q, Q: Sends> Batch<'q, Q> {
                 .inspect_err(|_| sender.unrecord())?;
         } else {
             // SAFETY: the caller's promise.
-            unsafe { Self::register_with_care(self.queue, self.stream(), key, (table, access)) }?;
+            unsafe { Self::register_with_care(self.queue, self.stream, key, (table, access)) }?;
         }
         Ok(new.key())
     }
@@ -131,7 +129,7 @@ impl<'q, Q: Sends> Batch<'q, Q> {
 
         let request = Request::register(live.key(), &table, &caps);
         sender.encoder.limits.check_whole(&request, &table)?;
-        check_size(sender, &table, self.streaming)?;
+        check_size(sender, &table, self.stream.is_some())?;
         let free = live.live(false);
         // The check keeps a key that a peer or a failure has freed from coming back.
         let revoke = Request::invalidate(live.key()).check(Check::Live);
@@ -204,7 +202,7 @@ impl<'q, Q: Sends> Batch<'q, Q> {
         // As in `register`.
         if !(key.belongs_to(sender.nic.device()) && sender.encoder.ring.is_clear(HEADER_BLOCKS)) {
             // SAFETY: the caller's promise.
-            return unsafe { Self::invalidate_with_care(self.queue, self.stream(), key) };
+            return unsafe { Self::invalidate_with_care(self.queue, self.stream, key) };
         }
         let cell = key.state();
         sender.encoder.append_bare(Request::invalidate(old.key()).fence(fence))?;
@@ -246,20 +244,16 @@ impl<'q, Q: Sends> Batch<'q, Q> {
 
     #[inline(always)]
     fn finish(self, signalled: bool) -> Result<Token, Error> {
+        let from = self.stream.unwrap_or(self.queue.sender().encoder.ring.published());
         self.queue.submit(signalled)?;
-        let token = self.queue.sender().token(self.from);
+        let token = self.queue.sender().token(from);
         std::mem::forget(self);
         Ok(token)
     }
 
-    #[inline(always)]
-    fn stream(&self) -> Stream {
-        self.streaming.then_some(self.from)
-    }
-
     unsafe fn change(&mut self, key: &Mkey, request: Request, new: State) -> Result<(), Error> {
         // SAFETY: the promise made for the request.
-        unsafe { change(self.queue, self.stream(), key.state(), request, new) }
+        unsafe { change(self.queue, self.stream, key.state(), request, new) }
     }
 
     unsafe fn load(
@@ -270,7 +264,7 @@ impl<'q, Q: Sends> Batch<'q, Q> {
         new: State,
     ) -> Result<(), Error> {
         // SAFETY: the promise made for the request.
-        unsafe { load(self.queue, self.stream(), key.state(), Update::new(request, table), new) }
+        unsafe { load(self.queue, self.stream, key.state(), Update::new(request, table), new) }
     }
 }
 

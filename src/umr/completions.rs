@@ -61,7 +61,8 @@ impl CompletionQueue {
         while count < written {
             // SAFETY: the slot is ours until the record moves past it, and any bytes are a `Cqe`.
             let cqe = unsafe { self.cqe(count).as_ref() };
-            if cqe.qpn() != encoder.qpn || encoder.ring.outstanding(cqe.wqe_counter.get()).is_none()
+            if cqe.qpn() != encoder.ring.qpn()
+                || encoder.ring.outstanding(cqe.wqe_counter.get()).is_none()
             {
                 break;
             }

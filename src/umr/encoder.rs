@@ -2,12 +2,12 @@
 
 use core::mem::offset_of;
 
-use zerocopy::big_endian::{U32, U64};
+use zerocopy::big_endian::U32;
 use zerocopy::{FromBytes, IntoBytes, transmute, transmute_mut};
 
 use super::limits::Limits;
 use super::request::Delivery;
-use super::ring::{Mark, Ring, WQE_BLOCKS};
+use super::ring::{Mark, Ring, Size, WQE_BLOCKS};
 use super::{Error, Request, Staged, Transfer, Update};
 use crate::mtt::{self, Table};
 use crate::wire::{
@@ -53,9 +53,6 @@ pub(super) const POINTER_BLOCKS: usize = HEADER_BLOCKS + 1;
 pub struct Encoder<'ring> {
     pub(super) ring: Ring<'ring>,
     pub(super) limits: Limits,
-    #[cfg_attr(not(feature = "std"), expect(dead_code, reason = "only recovery reads it"))]
-    pub(super) qpn: u32,
-    template: CtrlTemplate,
     signatures: bool,
 }
 
@@ -68,43 +65,6 @@ pub struct DoorbellWrite {
     pub register: [u8; 8],
 }
 
-/// The first 8 bytes of a UMR at position 0, shifted up by a byte. The index is then on top,
-/// where adding a position wraps it.
-#[derive(Clone, Copy, Debug)]
-struct CtrlTemplate(u64);
-
-impl CtrlTemplate {
-    fn new(qpn: u32, index: u16) -> Self {
-        let ctrl = CtrlSegment::new(Opcode::Umr, index, qpn, 0);
-        Self((u64::from(ctrl.opmod_index_opcode.get()) << 32 | u64::from(ctrl.qpn_ds.get())) << 8)
-    }
-
-    #[inline(always)]
-    fn fill(self, position: u64, opcode: Opcode, ds: u8) -> U64 {
-        let opcode = u64::from(u8::from(opcode) ^ u8::from(Opcode::Umr));
-        U64::new((self.0 ^ opcode << 40).wrapping_add((position << 48) + (u64::from(ds) << 8)) >> 8)
-    }
-}
-
-/// The size of a WQE that is known to be within the limit.
-#[derive(Clone, Copy)]
-struct Size {
-    ds: u8,
-    blocks: usize,
-}
-
-impl Size {
-    #[inline(always)]
-    fn blocks(blocks: usize) -> Self {
-        Self { ds: (blocks * BLOCK_OCTOWORDS) as u8, blocks }
-    }
-
-    #[inline(always)]
-    fn octowords(ds: usize) -> Self {
-        Self { ds: ds as u8, blocks: ds.div_ceil(BLOCK_OCTOWORDS) }
-    }
-}
-
 impl<'ring> Encoder<'ring> {
     /// An encoder over the empty ring of QP `qpn`, whose producer index is `index`.
     pub fn new(
@@ -113,20 +73,11 @@ impl<'ring> Encoder<'ring> {
         index: u16,
         caps: &Capabilities,
     ) -> Result<Self, Error> {
-        Self::over(Ring::new(ring, index)?, qpn, caps)
+        Ok(Self::over(Ring::new(ring, qpn, index)?, caps))
     }
 
-    pub(super) fn over(ring: Ring<'ring>, qpn: u32, caps: &Capabilities) -> Result<Self, Error> {
-        within("the QP number", qpn as usize, 0xff_ffff)?;
-        let template = CtrlTemplate::new(qpn, ring.index(0));
-        Ok(Self { ring, limits: Limits::new(caps), qpn, template, signatures: false })
-    }
-
-    /// Starts again at index 0, as a QP does after a reset.
-    #[cfg(feature = "std")]
-    pub(super) fn restart(&mut self) {
-        self.ring.restart();
-        self.template = CtrlTemplate::new(self.qpn, self.ring.index(0));
+    pub(super) fn over(ring: Ring<'ring>, caps: &Capabilities) -> Self {
+        Self { ring, limits: Limits::new(caps), signatures: false }
     }
 
     /// Signs every WQE as it is published, for a QP that checks signatures.
@@ -322,16 +273,14 @@ impl<'ring> Encoder<'ring> {
                 let mkc = request.context(table.map(|(mode, _)| mode));
                 // The header goes first, so that little is live across the table's kernel. Words
                 // take fewer stores than its fields would.
-                let words: &mut [u32; 32] = transmute_mut!(&mut *header);
-                let values: [u32; 32] = transmute!(UmrHeader { ctrl, umr, mkc });
-                const LEN: usize = offset_of!(UmrHeader, mkc.len) / size_of::<u32>();
-                for word in 2..32 {
-                    if word / 2 != LEN / 2 {
+                let words: &mut [u64; 16] = transmute_mut!(&mut *header);
+                let values: [u64; 16] = transmute!(UmrHeader { ctrl, umr, mkc });
+                const LEN: usize = offset_of!(UmrHeader, mkc.len) / size_of::<u64>();
+                for word in 0..16 {
+                    if word != LEN {
                         words[word] = values[word];
                     }
                 }
-                // The doorbell reads these 8 bytes back, which is slow unless one store made them.
-                header[0].0[..8].copy_from_slice(&ctrl.as_bytes()[..8]);
                 let header: &mut UmrHeader = transmute_mut!(header);
                 header.mkc.len = request.checked_len(body(rest)?)?.into();
                 Ok(())
@@ -354,12 +303,12 @@ impl<'ring> Encoder<'ring> {
             (Fence::Reads, true) => Fence::SmallAndReads,
             (fence, _) => fence,
         };
-        let first = self.template.fill(self.ring.head(), opcode, size.ds);
         let rest = [U32::new((fence as u8 | delivery.events).into()), U32::new(imm)];
         self.ring.append(
-            size.blocks,
+            opcode,
+            size,
             #[inline(always)]
-            move |out| build(transmute!([first, transmute!(rest)]), out),
+            move |first, out| build(transmute!([first, transmute!(rest)]), out),
         )
     }
 

@@ -10,7 +10,7 @@ use crate::mkey::{State, StateCell};
 use crate::mtt::Table;
 use crate::wire::Key;
 
-/// Where a batch began, if it submits and waits when room runs out.
+/// Where a batch began, if it submits and waits when room runs out instead of refusing.
 pub(super) type Stream = Option<u64>;
 
 /// Appends a UMR with no table, which may take access away, and gives `key` its `new` state.

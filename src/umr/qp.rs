@@ -72,7 +72,7 @@ impl OwnQp {
         // SAFETY: the queue is ours.
         unsafe { self.device.reset_queue(self.qpn) }?;
         while self.cq.poll().is_some() {}
-        encoder.restart();
+        encoder.ring.restart();
         Ok(())
     }
 

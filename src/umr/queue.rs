@@ -293,7 +293,7 @@ impl Queue {
     #[inline]
     fn accept(&mut self, completion: Completion) -> bool {
         completion.opcode == CqeOpcode::Requester
-            && completion.qpn == self.sender.encoder.qpn
+            && completion.qpn == self.sender.encoder.ring.qpn()
             && self.sender.encoder.complete(completion.wqe_counter)
     }
 

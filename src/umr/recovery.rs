@@ -92,7 +92,8 @@ impl Queue {
     /// The WQEs that may be at fault, and what to say of them.
     fn blame(&mut self, completion: Completion) -> (Range<u64>, Verdict) {
         let encoder = &mut self.sender.encoder;
-        let ours = completion.opcode == CqeOpcode::RequesterError && completion.qpn == encoder.qpn;
+        let ours =
+            completion.opcode == CqeOpcode::RequesterError && completion.qpn == encoder.ring.qpn();
         let ring = &mut encoder.ring;
         match (ring.find(completion.wqe_counter).filter(|_| ours), completion.fault) {
             (Some(at), Some(fault)) if fault.syndrome != Syndrome::Flushed => {

@@ -7,10 +7,11 @@
 use core::marker::PhantomData;
 use core::ptr::NonNull;
 
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::big_endian::U64;
+use zerocopy::{FromBytes, IntoBytes, transmute};
 
 use super::Error;
-use crate::wire::{Block, CtrlSegment, Opcode};
+use crate::wire::{BLOCK_BYTES, BLOCK_OCTOWORDS, Block, CtrlSegment, Opcode};
 
 /// The most blocks that a WQE touches: 63 octowords.
 pub(super) const WQE_BLOCKS: usize = 16;
@@ -30,6 +31,61 @@ fn stand_in(opcode: Opcode) -> NonNull<CtrlSegment> {
     NonNull::from(&SEGMENTS[usize::from(opcode == Opcode::Umr)]).cast()
 }
 
+/// The size of a WQE that is known to be within the limit.
+#[derive(Clone, Copy)]
+pub(super) struct Size {
+    ds: u8,
+    blocks: usize,
+}
+
+impl Size {
+    #[inline(always)]
+    pub fn blocks(blocks: usize) -> Self {
+        Self { ds: (blocks * BLOCK_OCTOWORDS) as u8, blocks }
+    }
+
+    #[inline(always)]
+    pub fn octowords(ds: usize) -> Self {
+        Self { ds: ds as u8, blocks: ds.div_ceil(BLOCK_OCTOWORDS) }
+    }
+}
+
+/// What an address stands for during one lap of the ring.
+#[derive(Clone, Copy, Debug, Default)]
+struct Lap {
+    /// The address that position 0 would have.
+    start: u64,
+    /// The first 8 bytes, as a number, of an empty UMR at address 0.
+    ctrl: u64,
+}
+
+impl Lap {
+    /// Takes an address to the index's bits in `ctrl`.
+    const INDEX_SHIFT: u32 = 40 - BLOCK_BYTES.ilog2();
+
+    fn new(block: *mut Block, position: u64, ctrl: CtrlSegment) -> Self {
+        let addr = block.addr() as u64;
+        let [ctrl, _]: [U64; 2] = transmute!(ctrl);
+        Self {
+            start: addr.wrapping_sub(position * BLOCK_BYTES as u64),
+            ctrl: ctrl.get().wrapping_sub(addr << Self::INDEX_SHIFT),
+        }
+    }
+
+    #[inline(always)]
+    fn position(self, block: *mut Block) -> u64 {
+        (block.addr() as u64).wrapping_sub(self.start) / BLOCK_BYTES as u64
+    }
+
+    /// The first 8 bytes of a WQE at `block`. The index cannot carry: it wraps only between laps.
+    #[inline(always)]
+    fn ctrl(self, block: *mut Block, opcode: Opcode, ds: u8) -> U64 {
+        let opcode = u64::from(u8::from(opcode)).wrapping_sub(u8::from(Opcode::Umr).into());
+        let fields = ((block.addr() as u64) << Self::INDEX_SHIFT).wrapping_add(opcode << 32);
+        U64::new(self.ctrl.wrapping_add(fields).wrapping_add(ds.into()))
+    }
+}
+
 /// A send ring in memory that the device reads.
 ///
 /// The device never writes a send ring, so shared references to any block are sound. Exclusive
@@ -38,14 +94,15 @@ fn stand_in(opcode: Opcode) -> NonNull<CtrlSegment> {
 pub(super) struct Ring<'a> {
     base: NonNull<Block>,
     blocks: usize,
+    qpn: u32,
     /// The position at which the producer index was 0.
     origin: u64,
-    /// Where the next WQE goes.
-    head: u64,
-    /// How far `head` may go with no further thought: within the room, and short of a wrap.
-    clear_to: u64,
-    /// Up to `clear_to`, a position's block lies that many blocks from this address.
-    lap_base: *mut Block,
+    /// Where the next WQE goes. An address, so that a post has nothing to work out. It may run
+    /// past the ring's end until `seek` starts the next lap.
+    next: *mut Block,
+    /// How far `next` may go with no further thought: within the room, and short of a wrap.
+    clear_to: usize,
+    lap: Lap,
     /// The newest WQE. It is in the ring if any WQE is unpublished, and else may be a stand-in.
     last: NonNull<CtrlSegment>,
     /// What the device has been told of.
@@ -67,28 +124,30 @@ unsafe impl Send for Ring<'_> {}
 unsafe impl Sync for Ring<'_> {}
 
 impl<'a> Ring<'a> {
-    pub fn new(memory: &'a mut [Block], index: u16) -> Result<Self, Error> {
+    pub fn new(memory: &'a mut [Block], qpn: u32, index: u16) -> Result<Self, Error> {
         // SAFETY: the borrow makes the memory valid and ours for `'a`.
-        unsafe { Self::from_raw(memory.into(), index) }
+        unsafe { Self::from_raw(memory.into(), qpn, index) }
     }
 
     /// # Safety
     ///
     /// `memory` is valid for `'a`, and only this ring writes to it.
-    pub unsafe fn from_raw(memory: NonNull<[Block]>, index: u16) -> Result<Self, Error> {
+    pub unsafe fn from_raw(memory: NonNull<[Block]>, qpn: u32, index: u16) -> Result<Self, Error> {
         let blocks = memory.len();
         // Indices have 16 bits, and a full ring must differ from an empty one.
         if !blocks.is_power_of_two() || !(4..=1 << 15).contains(&blocks) {
             return Err(Error::RingSize { blocks });
         }
+        super::encoder::within("the QP number", qpn as usize, 0xff_ffff)?;
         let at = u64::from(index);
-        Ok(Self {
+        let mut ring = Self {
             base: memory.cast(),
             blocks,
+            qpn,
             origin: 0,
-            head: at,
+            next: core::ptr::null_mut(),
             clear_to: 0,
-            lap_base: memory.as_ptr().cast(),
+            lap: Lap::default(),
             last: stand_in(Opcode::Nop),
             published: at,
             tail: at,
@@ -96,12 +155,14 @@ impl<'a> Ring<'a> {
             closed: false,
             spill: [Block::ZERO; WQE_BLOCKS],
             memory: PhantomData,
-        })
+        };
+        ring.seek(at);
+        Ok(ring)
     }
 
     #[inline]
     pub fn head(&self) -> u64 {
-        self.head
+        self.lap.position(self.next)
     }
 
     #[inline]
@@ -118,7 +179,7 @@ impl<'a> Ring<'a> {
     /// The blocks that new WQEs may take.
     #[inline]
     pub fn room(&self) -> usize {
-        let free = if self.closed { 0 } else { self.blocks - (self.head - self.tail) as usize };
+        let free = if self.closed { 0 } else { self.blocks - (self.head() - self.tail) as usize };
         free.saturating_sub(self.reserve)
     }
 
@@ -137,48 +198,51 @@ impl<'a> Ring<'a> {
     /// Whether a WQE of `blocks` is known to fit without wrapping.
     #[inline(always)]
     pub fn is_clear(&self, blocks: usize) -> bool {
-        self.head + blocks as u64 <= self.clear_to
+        self.next.wrapping_add(blocks).addr() <= self.clear_to
     }
 
-    /// Has `build` write a WQE of `blocks`, and appends it unless that fails.
+    /// Has `build` write a WQE, given its first 8 bytes, and appends it unless that fails.
     #[inline(always)]
     pub fn append(
         &mut self,
-        blocks: usize,
-        build: impl FnOnce(&mut [Block]) -> Result<(), Error>,
+        opcode: Opcode,
+        Size { ds, blocks }: Size,
+        build: impl FnOnce(U64, &mut [Block]) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let wraps = !self.is_clear(blocks) && {
-            self.look_ahead();
+            self.seek(self.head());
             self.check_room(blocks)?;
             !self.is_clear(blocks)
         };
-        let first = self.lap_base.wrapping_add(self.head as usize);
+        let first = self.next;
         let out = match wraps {
             // SAFETY: up to `clear_to`, the blocks are free and follow one another.
             false => unsafe { core::slice::from_raw_parts_mut(first, blocks) },
             true => &mut self.spill[..blocks],
         };
-        build(out)?;
+        build(self.lap.ctrl(first, opcode, ds), out)?;
         if wraps {
             self.copy_spill(blocks);
         }
         // SAFETY: it points into the ring.
         self.last = unsafe { NonNull::new_unchecked(first.cast()) };
-        self.head += blocks as u64;
+        self.next = first.wrapping_add(blocks);
         Ok(())
     }
 
-    /// Counts the room anew.
+    /// Puts the head at `position`, and counts the room anew.
     #[cold]
-    fn look_ahead(&mut self) {
-        let to_end = self.blocks - self.slot(self.head);
-        self.clear_to = self.head + self.room().min(to_end) as u64;
-        self.lap_base = self.block_ptr(self.head).as_ptr().wrapping_sub(self.head as usize);
+    fn seek(&mut self, position: u64) {
+        let ctrl = CtrlSegment::new(Opcode::Umr, self.index(position), self.qpn, 0);
+        self.next = self.block_ptr(position).as_ptr();
+        self.lap = Lap::new(self.next, position, ctrl);
+        let to_end = self.blocks - self.slot(position);
+        self.clear_to = self.next.wrapping_add(self.room().min(to_end)).addr();
     }
 
     #[cold]
     fn copy_spill(&mut self, blocks: usize) {
-        for (block, position) in self.spill[..blocks].iter().zip(self.head..) {
+        for (block, position) in self.spill[..blocks].iter().zip(self.head()..) {
             // SAFETY: `append` found room for these blocks.
             unsafe { self.block_ptr(position).write(*block) };
         }
@@ -194,7 +258,7 @@ impl<'a> Ring<'a> {
         if self.closed {
             return Error::Dead;
         }
-        if self.head == self.tail {
+        if self.head() == self.tail {
             let (value, limit) = (needed as u64, self.room() as u64);
             return Error::Limit { what: "for this ring, the WQE's size in blocks", value, limit };
         }
@@ -211,7 +275,7 @@ impl<'a> Ring<'a> {
     /// The same for writing, if the WQE is not published.
     #[inline(always)]
     pub fn unpublished_last(&mut self) -> Option<&mut CtrlSegment> {
-        if self.head == self.published {
+        if self.head() == self.published {
             return None;
         }
         // SAFETY: then it is in the ring, and the device has not been told of it.
@@ -260,7 +324,7 @@ impl<'a> Ring<'a> {
     /// Notes that the device is about to be told of everything appended.
     #[inline]
     pub fn publish(&mut self) {
-        self.published = self.head;
+        self.published = self.head();
     }
 
     /// Frees the blocks before `position`.
@@ -273,30 +337,34 @@ impl<'a> Ring<'a> {
     pub fn mark(&self) -> Mark {
         let offset = self.last.addr().get().wrapping_sub(self.base.addr().get());
         let after_umr = self.last().opcode() == Opcode::Umr;
-        Mark { head: self.head, last_slot: offset / size_of::<Block>(), after_umr }
+        Mark { head: self.head(), last_slot: offset / size_of::<Block>(), after_umr }
     }
 
     /// Takes back the unpublished WQEs that came after `mark`.
     pub fn rewind(&mut self, mark: Mark) {
-        if mark.head >= self.head || self.head == self.published {
+        if mark.head >= self.head() || self.head() == self.published {
             return;
         }
         // What was published after the mark may have ended with a UMR.
         let after_umr = mark.after_umr || mark.head < self.published;
-        self.head = mark.head.max(self.published);
-        self.last = match (self.head == self.published, after_umr) {
+        self.seek(mark.head.max(self.published));
+        self.last = match (self.head() == self.published, after_umr) {
             (false, _) => {
                 self.block_ptr(self.origin + (mark.last_slot % self.blocks) as u64).cast()
             }
             (true, true) => stand_in(Opcode::Umr),
             (true, false) => stand_in(Opcode::Nop),
         };
-        self.look_ahead();
     }
 }
 
 #[cfg(feature = "std")]
 impl Ring<'_> {
+    #[inline]
+    pub fn qpn(&self) -> u32 {
+        self.qpn
+    }
+
     #[inline]
     pub fn tail(&self) -> u64 {
         self.tail
@@ -309,13 +377,14 @@ impl Ring<'_> {
 
     /// Has the next WQE fenced as if it followed a UMR. Everything must be published.
     pub fn assume_umr(&mut self) {
-        assert_eq!(self.head, self.published);
+        assert_eq!(self.head(), self.published);
         self.last = stand_in(Opcode::Umr);
     }
 
     /// Refuses all further WQEs, and stops looking at the old ones.
     pub fn close(&mut self) {
-        (self.closed, self.clear_to, self.head) = (true, 0, self.published);
+        self.closed = true;
+        self.seek(self.published);
         self.assume_umr();
     }
 
@@ -356,9 +425,9 @@ impl Ring<'_> {
 
     /// Starts again at index 0, as a QP does after a reset, with the tail's position.
     pub fn restart(&mut self) {
-        (self.origin, self.head, self.published) = (self.tail, self.tail, self.tail);
+        (self.origin, self.published) = (self.tail, self.tail);
         self.last = stand_in(Opcode::Nop);
-        self.clear_to = 0;
+        self.seek(self.tail);
     }
 }
 
@@ -375,6 +444,6 @@ impl<'a> super::Encoder<'a> {
         caps: &crate::wire::Capabilities,
     ) -> Result<Self, Error> {
         // SAFETY: the caller's promise.
-        Self::over(unsafe { Ring::from_raw(ring, index) }?, qpn, caps)
+        Ok(Self::over(unsafe { Ring::from_raw(ring, qpn, index) }?, caps))
     }
 }

@@ -151,9 +151,10 @@ impl Batch<'_, DataQueue> {
         let DataQueue { sender, sources, port: Port::Verbs(port) } = &mut *self.queue else {
             return Err(Error::Unsupported("verbs requests on a ring that libmlx5 does not drive"));
         };
+        let from = sender.encoder.ring.published();
         port.submit(sender, requests, &mut build)?;
         sources.unknown = sender.encoder.ring.head();
-        Ok(sender.token(self.from))
+        Ok(sender.token(from))
     }
 }
 

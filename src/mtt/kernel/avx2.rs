@@ -2,12 +2,16 @@
 #![allow(unsafe_code)]
 
 use core::arch::x86_64::*;
+use core::slice::from_raw_parts_mut;
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::Lengths;
 use crate::mtt::{Sge, Strand};
 use crate::wire::{Block, RepeatEntry};
 
 cpufeatures::new!(cpuid, "avx2");
+
+static FOUND: AtomicBool = AtomicBool::new(false);
 
 /// Proof that the CPU has AVX2.
 #[derive(Clone, Copy)]
@@ -16,7 +20,16 @@ pub(super) struct Avx2(());
 impl Avx2 {
     #[inline(always)]
     pub fn detect() -> Option<Self> {
-        cpuid::get().then_some(Self(()))
+        if Self::found().is_none() && cpuid::get() {
+            FOUND.store(true, Relaxed);
+        }
+        Self::found()
+    }
+
+    /// What an earlier `detect` found, or what the build may assume.
+    #[inline(always)]
+    pub fn found() -> Option<Self> {
+        (cfg!(target_feature = "avx2") || FOUND.load(Relaxed)).then_some(Self(()))
     }
 
     #[inline(always)]
@@ -31,14 +44,16 @@ impl Avx2 {
 
     #[inline(always)]
     pub fn klms(self, list: &[Sge], lengths: Lengths, out: &mut [Block]) -> u64 {
-        // SAFETY: `self` proves that the CPU has AVX2.
-        unsafe { klms(list, lengths, out) }
+        let out = &mut out[..list.len().div_ceil(4)];
+        // SAFETY: `self` proves that the CPU has AVX2, and `out` has the blocks.
+        unsafe { klms(list, lengths, out.as_mut_ptr()) }
     }
 
     #[inline(always)]
     pub fn strands(self, list: &[Strand], count: u32, out: &mut [RepeatEntry]) -> u64 {
-        // SAFETY: `self` proves that the CPU has AVX2.
-        unsafe { strands(list, count, out) }
+        let out = &mut out[..list.len()];
+        // SAFETY: `self` proves that the CPU has AVX2, and `out` has the slots.
+        unsafe { strands(list, count, out.as_mut_ptr()) }
     }
 }
 
@@ -65,9 +80,12 @@ fn load_tail(tail: &[Sge]) -> ([__m256i; 2], [__m256i; 2]) {
     (sges, [low, high])
 }
 
+/// # Safety
+///
+/// `out` has the blocks for `list`. As a slice, its length would need checking all over again.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn klms(list: &[Sge], lengths: Lengths, out: &mut [Block]) -> u64 {
+unsafe fn klms(list: &[Sge], lengths: Lengths, out: *mut Block) -> u64 {
     // The checks run on 64-bit lanes that hold a length above the high half of its address.
     let lanes = |len: u32, addr: u32| _mm256_set1_epi64x(i64::from(len) << 32 | i64::from(addr));
     let checked = |[a, b]: [__m256i; 2]| {
@@ -76,37 +94,53 @@ fn klms(list: &[Sge], lengths: Lengths, out: &mut [Block]) -> u64 {
     };
     let (min, limit) = (lanes(lengths.min, 0), lanes(lengths.span, u32::MAX - 1));
     let (mut largest, mut sums) = (limit, _mm256_setzero_si256());
-    let mut write = |[a, b]: [__m256i; 2], min, block: &mut Block| {
-        block.0 = bytemuck::cast([to_wire(a), to_wire(b)]);
+    let mut next = out;
+    let mut write = |[a, b]: [__m256i; 2], min| {
+        // SAFETY: this runs once for each block that the caller promised.
+        unsafe { next.write(Block(bytemuck::cast([to_wire(a), to_wire(b)]))) };
+        next = next.wrapping_add(1);
         largest = _mm256_max_epu32(largest, _mm256_sub_epi32(checked([a, b]), min));
         sums = _mm256_add_epi64(sums, _mm256_srli_epi64::<32>(checked([a, b])));
     };
 
-    if let (Ok(sges), [block, ..]) = (<&[Sge; 4]>::try_from(list), &mut *out) {
+    if let Ok(sges) = <&[Sge; 4]>::try_from(list) {
         // Setting up the loop would cost as much again.
-        write(bytemuck::cast(*sges), min, block);
+        write(bytemuck::cast(*sges), min);
     } else {
-        let (whole, tail) = list.as_chunks::<4>();
-        for (sges, block) in whole.iter().zip(&mut *out) {
-            write(bytemuck::cast(*sges), min, block);
+        // Two blocks a turn, or the loop's speed would depend on where the linker put it.
+        let mut rest = list;
+        while let Some((sges, more)) = rest.split_first_chunk::<8>() {
+            let [a, b, c, d] = bytemuck::cast(*sges);
+            write([a, b], min);
+            write([c, d], min);
+            rest = more;
         }
-        if let Some(block) = out.get_mut(whole.len()) {
-            let (sges, present) = load_tail(tail);
-            write(sges, _mm256_and_si256(min, checked(present)), block);
+        if let Some((sges, more)) = rest.split_first_chunk::<4>() {
+            write(bytemuck::cast(*sges), min);
+            rest = more;
+        }
+        if !rest.is_empty() {
+            let (sges, present) = load_tail(rest);
+            write(sges, _mm256_and_si256(min, checked(present)));
         }
     }
 
     let excess = _mm256_xor_si256(largest, limit);
     if _mm256_testz_si256(excess, excess) == 0 {
+        // SAFETY: the caller's promise.
+        let out = unsafe { from_raw_parts_mut(out, list.len().div_ceil(4)) };
         // An address in the last 4 GiB is only suspect.
         return super::outlined_klms(list, lengths, out);
     }
     bytemuck::cast::<_, [u64; 4]>(sums).iter().sum()
 }
 
+/// # Safety
+///
+/// `out` has a slot for each strand.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn strands(list: &[Strand], count: u32, out: &mut [RepeatEntry]) -> u64 {
+unsafe fn strands(list: &[Strand], count: u32, out: *mut RepeatEntry) -> u64 {
     let (mut seen, mut sums) = (_mm256_setzero_si256(), _mm256_setzero_si256());
     let mut convert = |pair: [&Strand; 2]| -> [RepeatEntry; 2] {
         let [low, high] = pair.map(|strand| core::ptr::from_ref(strand).cast::<__m128i>());
@@ -126,21 +160,25 @@ fn strands(list: &[Strand], count: u32, out: &mut [RepeatEntry]) -> u64 {
         zerocopy::transmute!(bytemuck::cast::<_, [u8; 32]>(to_wire(sges)))
     };
 
-    let (pairs, odd) = list.as_chunks();
-    let slots = &mut out[..list.len()];
-    for ([first, second], slots) in pairs.iter().zip(slots.as_chunks_mut().0) {
-        *slots = convert([first, second]);
+    let (mut rest, mut next, mut counted_twice) = (list, out, 0);
+    while let [first, second, more @ ..] = rest {
+        // SAFETY: `next` has a slot for each strand of `rest`.
+        unsafe { next.cast::<[RepeatEntry; 2]>().write(convert([first, second])) };
+        (rest, next) = (more, next.wrapping_add(2));
     }
-    let mut counted_twice = 0;
-    if let ([last], [.., slot]) = (odd, slots) {
-        (*slot, counted_twice) = (convert([last, last])[0], last.len);
+    if let [last] = rest {
+        // SAFETY: as above.
+        unsafe { next.write(convert([last, last])[0]) };
+        counted_twice = last.len;
     }
 
     // A length, skip or stride past 16 bits is wrong, and an address past 48 is only suspect.
-    const HIGH_HALVES: i32 = 0xccc0_ccc0_u32 as i32;
-    let zeros = _mm256_movemask_epi8(_mm256_cmpeq_epi16(seen, _mm256_setzero_si256()));
-    if zeros & HIGH_HALVES != HIGH_HALVES {
-        return super::portable_strands(list, count, out);
+    let high_halves = _mm256_slli_epi32::<16>(_mm256_setr_epi32(0, -1, -1, -1, 0, -1, -1, -1));
+    if _mm256_testz_si256(seen, high_halves) == 0 {
+        // SAFETY: the caller's promise.
+        return super::portable_strands(list, count, unsafe {
+            from_raw_parts_mut(out, list.len())
+        });
     }
     let sums: [u32; 8] = bytemuck::cast(sums);
     sums[2].wrapping_add(sums[6]).wrapping_sub(counted_twice).into()

@@ -8,7 +8,7 @@ mod avx2;
 #[cfg(all(target_arch = "aarch64", target_feature = "neon", target_endian = "little"))]
 mod neon;
 
-use super::{Sge, Strand, entries_of};
+use super::{Sge, Strand, entries_of, pad};
 use crate::wire::{Block, Klm, Mtt, RepeatEntry};
 
 /// The lengths that a kernel takes without suspicion: `min` to `min + span`.
@@ -28,6 +28,13 @@ pub(crate) fn vectorised<R>(work: impl FnOnce() -> R) -> R {
     work()
 }
 
+/// The portable loops ask the CPU what it has, so that the way to a kernel holds no call but its own.
+#[inline(always)]
+fn detect_for_next_time() {
+    #[cfg(target_arch = "x86_64")]
+    avx2::Avx2::detect();
+}
+
 /// Writes `list` as KLMs and pads `out`, which has just the blocks for it.
 ///
 /// Returns the sum of the lengths, or 0 if one is outside `lengths` or a range wraps round.
@@ -38,7 +45,7 @@ pub(super) fn klms(list: &[Sge], lengths: Lengths, out: &mut [Block]) -> u64 {
         return portable_klms(list, lengths, &mut out[..1]);
     }
     #[cfg(target_arch = "x86_64")]
-    if let Some(cpu) = avx2::Avx2::detect() {
+    if let Some(cpu) = avx2::Avx2::found() {
         return cpu.klms(list, lengths, out);
     }
     #[cfg(all(target_arch = "aarch64", target_feature = "neon", target_endian = "little"))]
@@ -50,14 +57,13 @@ pub(super) fn klms(list: &[Sge], lengths: Lengths, out: &mut [Block]) -> u64 {
 
 #[inline(never)]
 fn outlined_klms(list: &[Sge], lengths: Lengths, out: &mut [Block]) -> u64 {
+    detect_for_next_time();
     portable_klms(list, lengths, out)
 }
 
 #[inline(always)]
 fn portable_klms(list: &[Sge], lengths: Lengths, out: &mut [Block]) -> u64 {
-    if let Some(last) = out.last_mut() {
-        *last = Block::ZERO;
-    }
+    pad(out, size_of::<Klm>());
     let mut sum = 0;
     for (sge, klm) in list.iter().zip(entries_of(out)) {
         let len = u64::from(sge.len);
@@ -76,7 +82,7 @@ fn portable_klms(list: &[Sge], lengths: Lengths, out: &mut [Block]) -> u64 {
 #[inline(always)]
 pub(super) fn strands(strands: &[Strand], count: u32, out: &mut [RepeatEntry]) -> u64 {
     #[cfg(target_arch = "x86_64")]
-    if let Some(cpu) = avx2::Avx2::detect() {
+    if let Some(cpu) = avx2::Avx2::found() {
         return cpu.strands(strands, count, out);
     }
     portable_strands(strands, count, out)
@@ -84,6 +90,7 @@ pub(super) fn strands(strands: &[Strand], count: u32, out: &mut [RepeatEntry]) -
 
 #[cfg_attr(target_arch = "x86_64", inline(never))]
 fn portable_strands(strands: &[Strand], count: u32, out: &mut [RepeatEntry]) -> u64 {
+    detect_for_next_time();
     let mut sum = 0;
     for (strand, slot) in strands.iter().zip(out) {
         if !strand.is_good(count) {
