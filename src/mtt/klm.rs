@@ -1,7 +1,7 @@
 //! KLM lists: one entry a fragment, with any gaps between them.
 
 use super::kernel::{self, Lengths};
-use super::{Consumed, Error, Sge, Table, entries_of, fragment_end};
+use super::{Consumed, Error, Sge, Table, entries_of, fragment_end, share};
 use crate::wire::{Block, Klm, Mode, RepeatHeader};
 
 /// A list of fragments as KLMs, as with Linux's `IB_MR_TYPE_SG_GAPS`.
@@ -92,7 +92,7 @@ impl Table for Klms<'_> {
     #[inline(always)]
     fn fill(&mut self, out: &mut [Block]) -> Result<(), Error> {
         let rest = &self.list[self.written..];
-        match &rest[..rest.len().min(out.len() * 4)] {
+        match &rest[..share(rest.len(), Mode::Klm, out)] {
             [] => Ok(()),
             some => self.write(some, out),
         }

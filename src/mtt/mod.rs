@@ -141,6 +141,16 @@ fn entries_of<E: FromBytes + IntoBytes + Immutable + KnownLayout>(out: &mut [Blo
     <[E]>::mut_from_bytes(out.as_mut_bytes()).expect("a block holds whole entries")
 }
 
+/// How many of the entries that are `left` go into `out`.
+///
+/// A kernel pads only the block of its last entry, so a block after that would keep stale entries.
+#[inline(always)]
+fn share(left: usize, mode: Mode, out: &[Block]) -> usize {
+    let blocks = left.div_ceil(mode.block_entries());
+    assert!(out.len() <= blocks, "asked for more blocks than the table has left");
+    left.min(out.len() * mode.block_entries())
+}
+
 /// Zeroes the last block, but for its first entry, which is never padding.
 #[inline(always)]
 fn pad(out: &mut [Block], entry_bytes: usize) {

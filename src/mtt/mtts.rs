@@ -1,6 +1,6 @@
 //! MTT arrays from a list of pages.
 
-use super::{Error, Table, kernel, page_bytes, page_count};
+use super::{Error, Table, kernel, page_bytes, page_count, share};
 use crate::wire::{Block, Mode};
 
 /// The DMA addresses of pages of one size, as MTTs.
@@ -55,7 +55,7 @@ impl Table for Mtts<'_> {
     #[inline(always)]
     fn fill(&mut self, out: &mut [Block]) -> Result<(), Error> {
         let rest = &self.pages[self.written..];
-        let pages = &rest[..rest.len().min(out.len() * 8)];
+        let pages = &rest[..share(rest.len(), Mode::Mtt, out)];
         let page_bytes = page_bytes(self.shift, 63)?;
         if !kernel::mtts(pages, |&page| page, out).is_multiple_of(page_bytes) {
             let at = pages.iter().take_while(|page| page.is_multiple_of(page_bytes)).count();

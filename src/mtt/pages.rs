@@ -1,7 +1,7 @@
 //! MTT arrays from a scatter list: gap rules, page size and page count.
 
 use super::{
-    Consumed, Error, MIN_PAGE_SHIFT, Table, entries_of, fragment_end, kernel, page_bytes,
+    Consumed, Error, MIN_PAGE_SHIFT, Table, entries_of, fragment_end, kernel, page_bytes, share,
     vectorised,
 };
 use crate::wire::{Block, Capabilities, Mode, Mtt};
@@ -270,7 +270,7 @@ impl Table for Pages<'_> {
     }
 
     fn fill(&mut self, out: &mut [Block]) -> Result<(), Error> {
-        let count = self.unwritten.min(out.len() * 8);
+        let count = share(self.unwritten, Mode::Mtt, out);
         self.unwritten -= count;
         if self.page_per_fragment {
             let (now, rest) = self.rest.split_at(count);

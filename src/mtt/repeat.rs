@@ -2,7 +2,7 @@
 
 use zerocopy::{NativeEndian, U64, transmute, transmute_mut};
 
-use super::{Error, Table, entries_of, kernel, pad};
+use super::{Error, Table, entries_of, kernel, pad, share};
 use crate::wire::{Block, Key, Mode, RepeatEntry, RepeatHeader};
 
 /// Pieces of `len` bytes with `skip` bytes between them. It has the layout of
@@ -123,11 +123,11 @@ impl Table for Repeat<'_> {
         if out.is_empty() {
             return Ok(());
         }
-        let slots = padded(out);
-        let (header, slots) = slots.split_at_mut(usize::from(self.written == 0));
+        let count = share(self.entries() - self.written, Mode::Klm, out);
+        let (header, slots) = padded(out).split_at_mut(usize::from(self.written == 0));
         let rest = &self.strands[self.written.saturating_sub(1)..];
-        self.write(&rest[..rest.len().min(slots.len())], slots)?;
-        self.written += header.len() + slots.len();
+        self.write(&rest[..count - header.len()], slots)?;
+        self.written += count;
         if let [header] = header {
             self.cycle_bytes = self.strands.iter().map(|strand| u64::from(strand.len)).sum();
             self.write_header(header);

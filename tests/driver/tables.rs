@@ -1,5 +1,7 @@
 //! The tables by themselves: their entries, and each way in which a list is refused.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use fastrand::Rng;
 use mlx5_umr::mtt::*;
 use mlx5_umr::wire::{Block, Capabilities, Key, Klm, Ksm, Mode, Mtt, RepeatEntry, RepeatHeader};
@@ -430,4 +432,30 @@ fn a_patch_checks_its_new_entries() {
     assert_eq!(second(klm(0), Klm::new(0, 0, LKEY)), Err(Error::ZeroLength { index: 1 }));
     let overflow = Error::AddressOverflow { index: 1, addr: TOP, len: 1 };
     assert_eq!(second(Ksm(klm(0)), Ksm(Klm::new(TOP, 1, LKEY))), Err(overflow));
+}
+
+#[test]
+fn a_block_past_the_table_is_never_left_stale() {
+    /// Asks for one block too many, after each number of blocks that can have gone before.
+    #[track_caller]
+    fn overdraw(table: impl Table + Clone) {
+        for taken in 0..=table.blocks() {
+            let (mut table, mut out) = (table.clone(), vec![DIRTY; table.blocks() + 1]);
+            let (before, rest) = out.split_at_mut(taken);
+            table.fill(before).unwrap();
+            let filled = catch_unwind(AssertUnwindSafe(|| table.fill(rest)));
+            assert!(!matches!(filled, Ok(Ok(()))) || rest.last() == Some(&Block::ZERO));
+        }
+    }
+    for count in [1, 7, 8, 12] {
+        let (list, pages) = (slots(count), vec![PAGE; count as usize]);
+        overdraw(Klms::new(&list));
+        overdraw(Ksms::new(&list, 12).unwrap());
+        overdraw(Repeat::new(&vec![strand(0, 8, 8); count as usize], 2));
+        overdraw(Mtts::new(&pages, 12, 0, count * PAGE).unwrap());
+        for len in [PAGE, 2 * PAGE] {
+            let list: Vec<_> = (0..count).map(|at| Extent { addr: at * 4 * PAGE, len }).collect();
+            overdraw(Pages::new(&list, 12).unwrap());
+        }
+    }
 }

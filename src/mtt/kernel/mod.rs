@@ -28,7 +28,7 @@ pub(crate) fn vectorised<R>(work: impl FnOnce() -> R) -> R {
     work()
 }
 
-/// The portable loops ask the CPU what it has, so that the way to a kernel holds no call but its own.
+/// The portable loops ask the CPU what it has, so that the way to a kernel holds no other call.
 #[inline(always)]
 fn detect_for_next_time() {
     #[cfg(target_arch = "x86_64")]
@@ -142,6 +142,7 @@ mod tests {
 
     #[test]
     fn vector_and_portable_klms_agree_on_bytes_and_verdicts() {
+        detect_for_next_time();
         let lengths = Lengths { min: 1, span: Klm::MAX_LEN - 1 };
         let spoilers: [fn(&mut Sge); 6] = [
             |sge| sge.len = Klm::MAX_LEN,
@@ -172,6 +173,7 @@ mod tests {
 
     #[test]
     fn vector_and_portable_strands_agree_on_bytes_and_verdicts() {
+        detect_for_next_time();
         let spoilers: [fn(&mut Strand); 8] = [
             |it| (it.len, it.skip) = (0xffff, 0),
             |it| (it.len, it.skip) = (1, 0xfffe),
