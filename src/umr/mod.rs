@@ -9,6 +9,7 @@
 
 mod encoder;
 mod error;
+mod lap;
 mod limits;
 mod request;
 mod ring;

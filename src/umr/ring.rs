@@ -1,16 +1,19 @@
 //! The send ring: positions, room and wrap-around.
 //!
-//! A position counts blocks since the ring was made and never wraps or goes back, not even
-//! across a QP reset, so it can stand for a request long after its blocks were reused.
+//! A position counts blocks since the ring was made and never goes back, not even across a QP
+//! reset, so it can stand for a request long after its blocks were reused. Its 58 bits last nine
+//! years at a billion blocks a second.
 #![allow(unsafe_code)]
 
 use core::marker::PhantomData;
 use core::ptr::NonNull;
 
 use zerocopy::big_endian::U64;
-use zerocopy::{FromBytes, IntoBytes, transmute};
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::Error;
+use super::encoder::within;
+use super::lap::Lap;
 use crate::wire::{BLOCK_BYTES, BLOCK_OCTOWORDS, Block, CtrlSegment, Opcode};
 
 /// The most blocks that a WQE touches: 63 octowords.
@@ -47,42 +50,6 @@ impl Size {
     #[inline(always)]
     pub fn octowords(ds: usize) -> Self {
         Self { ds: ds as u8, blocks: ds.div_ceil(BLOCK_OCTOWORDS) }
-    }
-}
-
-/// What an address stands for during one lap of the ring.
-#[derive(Clone, Copy, Debug, Default)]
-struct Lap {
-    /// The address that position 0 would have.
-    start: u64,
-    /// The first 8 bytes, as a number, of an empty UMR at address 0.
-    ctrl: u64,
-}
-
-impl Lap {
-    /// Takes an address to the index's bits in `ctrl`.
-    const INDEX_SHIFT: u32 = 40 - BLOCK_BYTES.ilog2();
-
-    fn new(block: *mut Block, position: u64, ctrl: CtrlSegment) -> Self {
-        let addr = block.addr() as u64;
-        let [ctrl, _]: [U64; 2] = transmute!(ctrl);
-        Self {
-            start: addr.wrapping_sub(position * BLOCK_BYTES as u64),
-            ctrl: ctrl.get().wrapping_sub(addr << Self::INDEX_SHIFT),
-        }
-    }
-
-    #[inline(always)]
-    fn position(self, block: *mut Block) -> u64 {
-        (block.addr() as u64).wrapping_sub(self.start) / BLOCK_BYTES as u64
-    }
-
-    /// The first 8 bytes of a WQE at `block`. The index cannot carry: it wraps only between laps.
-    #[inline(always)]
-    fn ctrl(self, block: *mut Block, opcode: Opcode, ds: u8) -> U64 {
-        let opcode = u64::from(u8::from(opcode)).wrapping_sub(u8::from(Opcode::Umr).into());
-        let fields = ((block.addr() as u64) << Self::INDEX_SHIFT).wrapping_add(opcode << 32);
-        U64::new(self.ctrl.wrapping_add(fields).wrapping_add(ds.into()))
     }
 }
 
@@ -138,7 +105,10 @@ impl<'a> Ring<'a> {
         if !blocks.is_power_of_two() || !(4..=1 << 15).contains(&blocks) {
             return Err(Error::RingSize { blocks });
         }
-        super::encoder::within("the QP number", qpn as usize, 0xff_ffff)?;
+        within("the QP number", qpn as usize, 0xff_ffff)?;
+        // `next` may pass the ring's end by one WQE, and `is_clear` looks one further.
+        let highest = usize::MAX - (blocks + 2 * WQE_BLOCKS) * BLOCK_BYTES;
+        within("the ring's address", memory.addr().get(), highest)?;
         let at = u64::from(index);
         let mut ring = Self {
             base: memory.cast(),
@@ -445,5 +415,19 @@ impl<'a> super::Encoder<'a> {
     ) -> Result<Self, Error> {
         // SAFETY: the caller's promise.
         Ok(Self::over(unsafe { Ring::from_raw(ring, qpn, index) }?, caps))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_ring_whose_cursor_could_wrap_round_the_address_space_is_refused() {
+        let addr = 0_usize.wrapping_sub(5 * BLOCK_BYTES);
+        let base = NonNull::new(core::ptr::without_provenance_mut::<Block>(addr)).unwrap();
+        // SAFETY: a ring that is refused never touches its memory.
+        let ring = unsafe { Ring::from_raw(NonNull::slice_from_raw_parts(base, 4), 1, 0) };
+        assert!(matches!(ring, Err(Error::Limit { value, .. }) if value == addr as u64));
     }
 }
