@@ -16,13 +16,16 @@ pub struct Mkey(Arc<Inner>);
 
 /// On the heap, so that an open batch can still take back a change after the key has moved.
 /// The `Arc` is never cloned: unlike a `Box`, moving it leaves other pointers valid.
+///
+/// The 32 bytes that a post reads come first, and are aligned so that they cost one cache miss.
 #[derive(Debug)]
+#[repr(C, align(32))]
 struct Inner {
     state: StateCell,
     /// The entries that the table holds.
     capacity: usize,
-    spec: KeySpec,
     device: Arc<dyn Device>,
+    spec: KeySpec,
     destroyed: bool,
 }
 
