@@ -1,6 +1,6 @@
 //! What one pass over a list tells the planner, and merging.
 
-use crate::mtt::{self, Klms, Sge, Table, vectorised};
+use crate::mtt::{self, Folded, Klms, Sge, Table};
 use crate::wire::Klm;
 
 /// The shape of a list that is not empty.
@@ -17,37 +17,15 @@ impl Survey {
     /// Also checks each fragment.
     #[inline(always)]
     pub fn of(list: &[Sge]) -> Result<Self, mtt::Error> {
-        let (last, inner) = list.split_last().ok_or(mtt::Error::Empty)?;
-        let [sum, lens, marks, touching] = match inner.len() {
-            0..8 => fold(list),
-            _ => vectorised(
-                #[inline(always)]
-                || fold(list),
-            ),
-        };
+        let last = list.last().ok_or(mtt::Error::Empty)?;
+        let Folded { sum, lens, marks, touching } = mtt::fold(list);
         let last_len = u64::from(last.len);
         if (marks | last_len.wrapping_sub(1) | last.addr | (lens | last_len) << 32) >> 63 != 0 {
             check(list)?;
         }
         let len_bytes = sum + u64::from(last.len);
-        Ok(Self { len_bytes, inner_lens: lens as u32, touching: touching != 0 })
+        Ok(Self { len_bytes, inner_lens: lens as u32, touching })
     }
-}
-
-/// Folds all fragments but the last, in 64-bit words, which the compiler turns into vectors.
-/// Bit 63 of the marks is set by a length of 0, or by an address that needs a closer look.
-#[inline(always)]
-fn fold(list: &[Sge]) -> [u64; 4] {
-    let words: &[[u64; 2]] = bytemuck::cast_slice(list);
-    let [mut sum, mut lens, mut marks, mut touching] = [0_u64; 4];
-    for (&[addr, len_and_key], &[next_addr, _]) in words.iter().zip(&words[1..]) {
-        let len = len_and_key & 0xffff_ffff;
-        sum += len;
-        lens |= len;
-        marks |= len.wrapping_sub(1) | addr;
-        touching |= if addr.wrapping_add(len) == next_addr { u64::MAX } else { 0 };
-    }
-    [sum, lens, marks, touching]
 }
 
 #[cold]

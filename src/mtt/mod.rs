@@ -29,7 +29,9 @@ pub use pages::{Extent, Pages, best_page_shift, page_count};
 pub use patch::{Entry, Patch};
 pub use repeat::{Repeat, Strand};
 
-pub(crate) use kernel::vectorised;
+#[cfg(feature = "std")]
+pub(crate) use kernel::fold::{Folded, fold};
+use kernel::vectorised;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::wire::{Block, Key, Mode};

@@ -6,6 +6,8 @@ use core::slice::from_raw_parts_mut;
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::Lengths;
+#[cfg(feature = "std")]
+use super::fold::Folded;
 use crate::mtt::{Sge, Strand};
 use crate::wire::{Block, RepeatEntry};
 
@@ -54,6 +56,13 @@ impl Avx2 {
         let out = &mut out[..list.len()];
         // SAFETY: `self` proves that the CPU has AVX2, and `out` has the slots.
         unsafe { strands(list, count, out.as_mut_ptr()) }
+    }
+
+    #[cfg(feature = "std")]
+    #[inline(always)]
+    pub fn fold(self, list: &[Sge]) -> Folded {
+        // SAFETY: `self` proves that the CPU has AVX2.
+        unsafe { fold(list) }
     }
 }
 
@@ -182,4 +191,40 @@ unsafe fn strands(list: &[Strand], count: u32, out: *mut RepeatEntry) -> u64 {
     }
     let sums: [u32; 8] = bytemuck::cast(sums);
     sums[2].wrapping_add(sums[6]).wrapping_sub(counted_twice).into()
+}
+
+/// Folds five fragments or more. The compiler's own loop leaves up to seven to a scalar tail.
+#[cfg(feature = "std")]
+#[target_feature(enable = "avx2")]
+fn fold(list: &[Sge]) -> Folded {
+    let [mut sum, mut lens, mut marks, mut touching] = [_mm256_setzero_si256(); 4];
+    // Takes four fragments and their successors, in the order 0, 2, 1, 3. Gives their lengths.
+    let mut step = |five: &[Sge; 5]| {
+        let ([four @ .., _], [_, next @ ..]) = (five, five);
+        let ([a, b], [c, d]) = (bytemuck::cast(*four), bytemuck::cast(*next));
+        let (addr, next_addr) = (_mm256_unpacklo_epi64(a, b), _mm256_unpacklo_epi64(c, d));
+        let len = _mm256_and_si256(_mm256_unpackhi_epi64(a, b), _mm256_set1_epi64x(0xffff_ffff));
+        let less_one = _mm256_sub_epi64(len, _mm256_set1_epi64x(1));
+        let touches = _mm256_cmpeq_epi64(_mm256_add_epi64(addr, len), next_addr);
+        lens = _mm256_or_si256(lens, len);
+        marks = _mm256_or_si256(marks, _mm256_or_si256(less_one, addr));
+        touching = _mm256_or_si256(touching, touches);
+        len
+    };
+
+    let mut rest = list;
+    while let Some(five) = rest.first_chunk() {
+        sum = _mm256_add_epi64(sum, step(five));
+        rest = &rest[4..];
+    }
+    // The last step overlaps the one before, which only the sum would notice.
+    let five = list.last_chunk().expect("the list has five fragments");
+    let followers = _mm256_setr_epi64x(4, 2, 3, 1);
+    let new = _mm256_cmpgt_epi64(_mm256_set1_epi64x(rest.len() as i64), followers);
+    sum = _mm256_add_epi64(sum, _mm256_and_si256(step(five), new));
+
+    let lanes = bytemuck::cast::<_, [u64; 4]>;
+    let or = |vector| lanes(vector).into_iter().fold(0, |all, lane| all | lane);
+    let touching = _mm256_testz_si256(touching, touching) == 0;
+    Folded { sum: lanes(sum).iter().sum(), lens: or(lens), marks: or(marks), touching }
 }

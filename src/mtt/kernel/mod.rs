@@ -5,6 +5,8 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(feature = "std")]
+pub(super) mod fold;
 #[cfg(all(target_arch = "aarch64", target_feature = "neon", target_endian = "little"))]
 mod neon;
 
@@ -20,7 +22,7 @@ pub(super) struct Lengths {
 
 /// Runs `work` compiled for the widest vectors that the CPU has. `work` must inline.
 #[inline(always)]
-pub(crate) fn vectorised<R>(work: impl FnOnce() -> R) -> R {
+pub(super) fn vectorised<R>(work: impl FnOnce() -> R) -> R {
     #[cfg(target_arch = "x86_64")]
     if let Some(cpu) = avx2::Avx2::detect() {
         return cpu.run(work);
@@ -136,7 +138,7 @@ mod tests {
 
     const DIRTY: [Block; 16] = [Block([0xff; 64]); 16];
 
-    fn scramble(i: usize) -> u64 {
+    pub fn scramble(i: usize) -> u64 {
         (i as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15)
     }
 
