@@ -201,6 +201,19 @@ fn a_ring_dump_gives_its_errors_and_their_wqes() {
 }
 
 #[test]
+fn offsets_outweigh_a_row_that_looks_like_the_last() {
+    for row in 0..3 {
+        let mut bytes = cqe(1);
+        bytes.copy_within(48.., row * 16);
+        for title in ["dump error cqe", ""] {
+            assert_eq!(found(&offsets(title, &bytes, |row| row)), [bytes.clone()]);
+            // Without offsets, it could be two dumps that have lost rows.
+            assert!(scan(&words(title, &bytes)).dumps.is_empty());
+        }
+    }
+}
+
+#[test]
 fn a_long_cqe_is_its_second_half() {
     assert_eq!(found(&dpdk("MLX5 Error CQE:", &[vec![7; 64], cqe(1)].concat())), [cqe(1)]);
 }

@@ -272,7 +272,7 @@ impl<'a> Open<'a> {
         match self.title {
             Some(title) => Some(title.subject),
             None if self.wqe().is_some_and(looks_like_wqe) => Some(Subject::Wqe),
-            None => self.rows().any(ends_error_cqe).then_some(Subject::ErrorCqe),
+            None => self.cqe_ends().any(|ends| ends).then_some(Subject::ErrorCqe),
         }
     }
 
@@ -289,7 +289,7 @@ impl<'a> Open<'a> {
     fn is_full(&self) -> bool {
         let stated = self.title.and_then(|title| title.len);
         let is_cqe = self.subject() == Some(Subject::ErrorCqe) && stated.is_none();
-        is_cqe && self.rows().next_back().is_some_and(ends_error_cqe)
+        is_cqe && self.cqe_ends().next_back() == Some(true)
             || self.bytes.len()
                 >= stated.unwrap_or(self.least_bytes().next_multiple_of(BLOCK_BYTES))
     }
@@ -302,8 +302,12 @@ impl<'a> Open<'a> {
         }
     }
 
-    fn rows(&self) -> std::slice::Iter<'_, [u8; ROW_BYTES]> {
-        self.bytes.as_chunks().0.iter()
+    /// For each row, whether it ends an error CQE. Offsets that are in order outweigh its looks.
+    fn cqe_ends(&self) -> impl DoubleEndedIterator<Item = bool> {
+        let placed = self.has_offsets && !self.mixed;
+        self.bytes.as_chunks().0.iter().enumerate().map(move |(index, row)| {
+            (!placed || ((index + 1) * ROW_BYTES).is_multiple_of(CQE_BYTES)) && ends_error_cqe(row)
+        })
     }
 
     fn wqe(&self) -> Option<Wqe<'_>> {
@@ -313,7 +317,7 @@ impl<'a> Open<'a> {
     /// The CQE, which is the second half of a 128-byte one, unless its rows are mixed.
     fn cqe(&self) -> Option<Cqe> {
         let (_, cqe) = Cqe::read_from_suffix(&self.bytes).ok()?;
-        let ends_early = self.rows().rev().skip(1).take(3).any(ends_error_cqe);
+        let ends_early = self.cqe_ends().rev().skip(1).take(3).any(|ends| ends);
         let as_titled = cqe.parse().fault.is_some() || self.subject() == Some(Subject::Cqe);
         (as_titled && !ends_early).then_some(cqe)
     }
